@@ -1,0 +1,95 @@
+"""Class folders -> the words that CLIP reads: from a class-name file, from WordNet for a wnid, else the folder's."""
+
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from cli import InputError, first_few
+
+WNID = re.compile(r"n\d{8}")
+
+
+def read_lines(file: Path, errors: str = "strict") -> list[tuple[int, str]]:
+    """The numbered lines of a UTF-8 text file that are not blank."""
+    try:
+        text = file.read_text(encoding="utf-8-sig", errors=errors)
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    return [(number, line.strip()) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
+
+
+def comparable(name: str) -> str:
+    """The form in which names are matched: "T-Shirt", "t_shirt" and "t shirt" are one class."""
+    return " ".join(re.sub(r"[_-]", " ", unicodedata.normalize("NFC", name)).casefold().split())
+
+
+@cache
+def wordnet_lemmas() -> dict[str, list[str]]:
+    """wnid -> synonyms, for every class of ImageNet-1k and -21k."""
+    from timm.data import ImageNetInfo  # slow to import, and most folders are not wnids
+
+    subsets = (ImageNetInfo(subset) for subset in ("imagenet-22k", "imagenet-1k"))
+    return {wnid: info.label_name_to_description(wnid).split(", ") for info in subsets for wnid in info.label_names()}
+
+
+def synonyms(label: str) -> list[str]:
+    return wordnet_lemmas().get(label, [label]) if WNID.fullmatch(label) else [label]
+
+
+def read_class_names(file: Path, labels: Sequence[str] = ()) -> dict[str, str]:
+    """Folder -> name, from lines of a folder, a tab or space, and the name. A folder alone names itself."""
+    spaced = sorted((label for label in labels if " " in label), key=len, reverse=True)
+    names: dict[str, str] = {}
+    for number, line in read_lines(file):
+        line = unicodedata.normalize("NFC", line)
+        if "\t" in line:
+            label = line.partition("\t")[0].strip()
+        else:
+            label = next((label for label in spaced if f"{line} ".startswith(f"{label} ")), line.split()[0])
+        name = " ".join(line.removeprefix(label).split()) or synonyms(label)[0]
+        if names.setdefault(label, name) != name and (label in labels or not labels):
+            raise InputError(f"{file}, line {number}: {label} is already named {names[label]!r}. Keep one name.")
+    return names
+
+
+def find_class_name_file(source: Path) -> Path | None:
+    """A classnames.txt in the folder or up to two above it, as in CoOp's imagenet/images/train."""
+    folder = Path(os.path.abspath(source))
+    candidates = (parent / "classnames.txt" for parent in (folder, *folder.parents[:2]))
+    return next((file for file in candidates if file.is_file()), None)
+
+
+def name_classes(labels: Sequence[str], source: Path, file: Path | None = None) -> list[str]:
+    """The name of each class of `source`. A file that is given must name them all; one that is found, all or none."""
+    chosen = file or find_class_name_file(source)
+    listed = read_class_names(chosen, labels) if chosen else {}
+    missing = [label for label in labels if label not in listed]
+    if missing and (file or len(missing) < len(labels)):
+        raise InputError(
+            f"{chosen} has no line for {first_few(missing)}. Each line is a class folder, a space or tab, and its name."
+        )
+    names = [listed.get(label) or synonyms(label)[0] for label in labels]
+    if unnamed := [name for name in names if WNID.fullmatch(name)]:
+        raise InputError(f"{source}: {first_few(unnamed)} are not ImageNet's wnids. Name them with --classnames.")
+    return names
+
+
+def display_names(labels: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Names as reported. ImageNet has two classes called "crane", so a repeated name is followed by its folder."""
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} ({label})" for label, name in zip(labels, names, strict=True)]
+
+
+def match_classes(folders: Sequence[str], labels: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+    """Test folder -> class index: by the training folder's name, else by a name that only one class has."""
+    exact = {label: index for index, label in enumerate(labels)}
+    loose: dict[str, set[int]] = {}
+    for index, pair in enumerate(zip(labels, names, strict=True)):
+        for word in pair:
+            loose.setdefault(comparable(word), set()).add(index)
+    found = {folder: {exact[folder]} if folder in exact else loose.get(comparable(folder), set()) for folder in folders}
+    return {folder: min(indices) for folder, indices in found.items() if len(indices) == 1}

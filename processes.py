@@ -1,0 +1,79 @@
+"""Work split over the processes of torchrun. With one process, everything here is the identity."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor
+
+from cli import InputError
+
+T = TypeVar("T")
+
+
+def start() -> None:
+    if "RANK" in os.environ and "MASTER_ADDR" in os.environ and not distributed.is_initialized():
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        atexit.register(distributed.destroy_process_group)
+        if not is_first():
+            sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+
+
+def count() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def rank() -> int:
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+def is_first() -> bool:
+    return rank() == 0
+
+
+def my_share(items: Sequence[T]) -> Sequence[T]:
+    """Shares are consecutive, so gathering them restores the order."""
+    return items[len(items) * rank() // count() : len(items) * (rank() + 1) // count()]
+
+
+def gather(value: T) -> list[T]:
+    if count() == 1:
+        return [value]
+    values: list[Any] = [None] * count()
+    distributed.all_gather_object(values, value)
+    return values
+
+
+def gather_rows(rows: Tensor, lengths: list[int]) -> Tensor:
+    """All processes' rows, given how many each has."""
+    if count() == 1 or not any(lengths):
+        return rows
+    padded = torch.cat([rows, rows.new_zeros(max(lengths) - len(rows), *rows.shape[1:])])
+    shares = [torch.empty_like(padded) for _ in lengths]
+    distributed.all_gather(shares, padded)
+    return torch.cat([share[:length] for share, length in zip(shares, lengths, strict=True)])
+
+
+def share_gradients(module: torch.nn.Module) -> None:
+    """Every process computes the whole gradient; taking the first's keeps their rounding from drifting apart."""
+    if count() > 1:
+        for gradient in [parameter.grad for parameter in module.parameters() if parameter.grad is not None]:
+            distributed.broadcast(gradient, src=0)
+
+
+def on_first(function: Callable[[], T]) -> T:
+    """Call it in the first process, which owns the output folder, and give all of them its result or its error."""
+    outcome: Any = None
+    if is_first():
+        try:
+            outcome = function()
+        except (InputError, OSError) as error:
+            outcome = error
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
