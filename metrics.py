@@ -1,0 +1,26 @@
+"""FPR95, AUROC and AUPR in percent. ID is the positive class, as in MCM, LoCoOp and APT, and unlike OpenOOD."""
+
+import numpy as np
+from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
+
+
+def _truth_and_scores(id_scores: np.ndarray, ood_scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    scores = np.concatenate([id_scores, ood_scores], dtype=np.float64)
+    return np.arange(len(scores)) < len(id_scores), scores
+
+
+def roc(id_scores: np.ndarray, ood_scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The shares of OOD and of ID photos that are accepted, at each threshold."""
+    false_positives, true_positives, _ = roc_curve(*_truth_and_scores(id_scores, ood_scores), drop_intermediate=False)
+    return false_positives, true_positives
+
+
+def ood_metrics(id_scores: np.ndarray, ood_scores: np.ndarray) -> dict[str, float]:
+    """FPR95 is the share of OOD photos at or above the highest threshold that accepts at least 95% of ID photos."""
+    false_positives, true_positives = roc(id_scores, ood_scores)
+    truth, scores = _truth_and_scores(id_scores, ood_scores)
+    return {
+        "fpr95": 100 * float(false_positives[np.searchsorted(true_positives, 0.95)]),
+        "auroc": 100 * float(roc_auc_score(truth, scores)),
+        "aupr": 100 * float(average_precision_score(truth, scores)),
+    }

@@ -1,0 +1,93 @@
+"""Stage 4: tables in Markdown, CSV and LaTeX, score histograms and ROC curves, from eval_glmcm.py's output.
+
+python report.py output/eval
+"""
+
+import argparse
+import csv
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import cli
+from cli import InputError
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = cli.new_parser(__doc__)
+    parser.add_argument("folder", type=Path, metavar="OUT", help="the --output of eval_glmcm.py; the report goes there")
+    parser.add_argument("--score", default="glmcm", help="the score to plot")
+    parser.add_argument("--hard", nargs="+", default=[], metavar="NAME", help="OOD sets to keep out of the average")
+    return parser.parse_args(argv)
+
+
+if __name__ == "__main__":
+    parse_args()  # answer --help and typos before the slow imports
+
+from typing import Any
+
+import numpy as np
+
+import files
+import plots
+import tables
+
+
+def first_seed_scores(folder: Path, results: Sequence[dict[str, Any]], score: str) -> dict[str, dict[str, np.ndarray]]:
+    """Method -> set -> scores, of each method's first run: scores of different runs are on different scales."""
+    first_runs: dict[str, str] = {}
+    for row in results:
+        if row["score"] == score:
+            first_runs.setdefault(row["method"], row["run"])
+    if not first_runs:
+        present = ", ".join(dict.fromkeys(row["score"] for row in results))
+        raise InputError(f"--score {score} is not in {folder / 'results.json'}, which has {present}.")
+    values: dict[object, dict[str, list[float]]] = {
+        files.as_text_cell(run): defaultdict(list) for run in first_runs.values()
+    }
+    with open(folder / "scores.csv", encoding="utf-8", errors="replace", newline="") as file:
+        for row in csv.DictReader(file):
+            if row["run"] in values:
+                values[row["run"]][row["set"]].append(float(row[score]))
+    return {
+        method: {name: np.array(each) for name, each in values[files.as_text_cell(run)].items()}
+        for method, run in first_runs.items()
+    }
+
+
+def write_report(
+    folder: Path,
+    score: str = "glmcm",
+    hard: Sequence[str] = (),
+    published: tables.Published | None = None,
+    notes: Sequence[str] = (),
+    pictures: Sequence[str] = (),
+) -> list[tables.Row]:
+    results = files.read_json(folder / "results.json")
+    sizes = {"ID": results[0]["n_id"]} | {row["ood"]: row["n_ood"] for row in results}
+    if unknown := [name for name in hard if name not in sizes]:
+        raise InputError(f"--hard {unknown[0]} is none of the sets {', '.join(list(sizes)[1:])}.")
+    table = tables.summarise(results, hard, published)
+    scores = first_seed_scores(folder, results, score)
+    plots.histograms(scores, tables.TITLES.get(score, score), folder / "histograms.png")
+    plots.roc_curves(scores, tables.TITLES.get(score, score), folder / "roc.png")
+
+    notes = ["Photos: " + ", ".join(f"{name} {size:,}" for name, size in sizes.items()) + ".", *notes]
+    lines = ["# Results", "", *tables.as_markdown(table)]
+    lines += [line for note in notes for line in ("", tables.escape_markdown(note))]
+    lines += [line for name in pictures for line in ("", f"![]({name})")]
+    lines += ["", "Each method's first run:", "", "![Score histograms](histograms.png)", "", "![ROC curves](roc.png)"]
+    files.write_csv(folder / "report.csv", *tables.as_csv(table))
+    files.write_lines(folder / "report.tex", tables.as_latex(table))
+    files.write_lines(folder / "report.md", lines)
+    print(f"Wrote {folder / 'report.md'}, with .csv, .tex and plots beside it.")
+    return table
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    write_report(args.folder, args.score, args.hard)
+
+
+if __name__ == "__main__":
+    cli.run(main)

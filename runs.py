@@ -1,0 +1,125 @@
+"""The run folder: what training writes, and what scoring reads. docs/files.md describes the format."""
+
+import io
+import json
+import os
+import platform
+import zipfile
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import files
+from cli import InputError, first_few
+from foreign_tensors import read_tensors
+
+FORMAT = 1
+SETTINGS, PROMPT, PROGRESS, LOG = "run.json", "prompt.pt", "progress.pt", "log.jsonl"
+
+
+@dataclass
+class Run:
+    """What prompt.pt holds: all that scoring needs, as tensors and plain values."""
+
+    backbone: str
+    backbone_digest: str
+    labels: list[str]  # the class folders
+    class_names: list[str]
+    prompt_options: dict[str, Any]  # PromptLearner's arguments
+    prompt_state: dict[str, Tensor]
+    flags: dict[str, Any] = field(default_factory=dict)
+    train_digests: list[str] = field(default_factory=list)
+
+
+def save(path: Path, contents: dict[str, Any]) -> None:
+    buffer = io.BytesIO()  # torch would report a full disk as an internal error
+    torch.save({"format": FORMAT, **contents}, buffer)
+    with files.atomic(path, binary=True) as file:
+        file.write(buffer.getbuffer())
+
+
+def load(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not verify the checksums
+                raise zipfile.BadZipFile
+        contents = torch.load(path, map_location="cpu", weights_only=True)
+        contents["format"]
+    except OSError:
+        raise
+    except Exception:  # a damaged pickle can raise anything
+        raise InputError(f"{path} is damaged, or is not from train_apt.py. Restore it, or train again.") from None
+    check_format(path, contents.pop("format"))
+    return contents
+
+
+def check_format(path: Path, found: object) -> None:
+    if found != FORMAT:
+        raise InputError(f"{path} has format {found}, and this release reads format {FORMAT}. Upgrade to open it.")
+
+
+def folder_of(path: Path) -> Path:
+    return path.parent if path.name == PROMPT else path
+
+
+def read_run(path: Path) -> Run:
+    folder = folder_of(path)
+    if (folder / PROMPT).is_file():
+        return Run(**load(folder / PROMPT))
+    if (folder / SETTINGS).is_file():
+        raise InputError(f"{folder} has not finished training. Run its train_apt.py command again to resume it.")
+    raise InputError(f"{path} is not a run: it has no {PROMPT}. Give the --output folder of train_apt.py.")
+
+
+def is_dassl_checkpoint(path: Path) -> bool:
+    return ".pth.tar" in path.name and path.is_file()
+
+
+def read_dassl_checkpoint(path: Path) -> tuple[Tensor, Tensor | None]:
+    """The context of a CoOp, LoCoOp or SCT checkpoint, and the start token's embedding, which tells the backbone."""
+    tensors = {name.replace("module.", ""): tensor.float() for name, tensor in read_tensors(path).items()}
+    if "state_dict.ctx" not in tensors:
+        raise InputError(f"{path} holds no CoOp context. Give prompt_learner/model.pth.tar-N of CoOp, LoCoOp or SCT.")
+    prefix = tensors.get("state_dict.token_prefix")
+    return tensors["state_dict.ctx"], None if prefix is None else prefix[0, 0]
+
+
+def claim(folder: Path, settings: dict[str, Any], photo_lists: dict[str, list[str]]) -> bool:
+    """Start a run in `folder`, or check that the run in it is this one. True if it has already finished."""
+    files.prepare_folder(folder)
+    finished = (folder / PROMPT).exists()
+    if (folder / SETTINGS).exists():
+        stored = files.read_json(folder / SETTINGS)
+        check_format(folder / SETTINGS, stored.get("format"))
+        if finished or (folder / PROGRESS).exists():
+            if changes := differences(stored["settings"], settings):
+                raise InputError(f"{folder} holds another run ({first_few(changes)}). Choose another --output.")
+            return finished
+    elif any(not name.startswith(".") for name in os.listdir(folder)):
+        raise InputError(f"--output {folder} holds other files. Choose a new or empty folder.")
+    versions = {"python": platform.python_version()} | {name: version(name) for name in ("torch", "numpy", "pillow")}
+    files.write_json(folder / SETTINGS, {"format": FORMAT, "settings": settings, "versions": versions})
+    for name, lines in photo_lists.items():
+        files.write_lines(folder / name, lines)
+    return False
+
+
+def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    changed = [name for name, value in wanted["flags"].items() if stored["flags"].get(name) != value]
+    flags = [f"--{name.replace('_', '-')} was {stored['flags'].get(name)}" for name in changed]
+    return flags or [
+        f"other {name.replace('_', ' ')}" for name, value in wanted.items() if name != "flags" and stored[name] != value
+    ]
+
+
+def write_log(folder: Path, log: list[dict[str, float]]) -> None:
+    files.write_lines(folder / LOG, map(json.dumps, log))
+
+
+def finish(folder: Path, run: Run) -> None:
+    save(folder / PROMPT, vars(run))
+    (folder / PROGRESS).unlink(missing_ok=True)
