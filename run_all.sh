@@ -1,0 +1,80 @@
+#!/usr/bin/env bash
+# Set up, then run a whole pipeline. Run the same command again to carry on after a stop.
+#
+#   bash run_all.sh                    the synthetic demo: a few minutes on 2 CPU cores
+#   bash run_all.sh test               the tests
+#   bash run_all.sh photos DIR ...     your own class folders -> a calibrated detector (own_photos.py --help)
+#   bash run_all.sh imagenet ...       SCT and SCT+APT on the paper's data (the preset "apt")
+#   bash run_all.sh PRESET ...         apt, main, table1 to table5, fig4a, fig4b, fig5, fig5c or fig5d,
+#                                      on the paper's data or your folders (experiments.py --help)
+#   bash run_all.sh fig6 ...           ALK's foreground on your photos, Figs. 2 and 6 (show_regions.py --help)
+#   bash run_all.sh benchmark ...      speed beside stock CLIP (benchmark.py --help)
+#   bash run_all.sh setup              only make the environment
+#
+# OUTPUT  where results go (default: ./output)
+# DATA    the paper's data root, in place of --data
+# PYTHON  an interpreter that has the dependencies (default: make and use .venv beside this file)
+set -euo pipefail
+
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+output=${OUTPUT:-output}
+command=${1:-demo}
+shift || true
+
+setup() {
+    [[ -n ${PYTHON:-} ]] && return
+    PYTHON=$here/.venv/bin/python
+    cmp -s "$here/pyproject.toml" "$here/.venv/installed.toml" && return
+    python3 -c 'import sys; sys.version_info >= (3, 11) or sys.exit("error: python3 must be 3.11 or later.")'
+    echo "Installing into $here/.venv"
+    python3 -m venv "$here/.venv"
+    "$PYTHON" - "$here/pyproject.toml" > "$here/.venv/requirements.txt" <<'EOF'
+import pathlib, sys, tomllib
+project = tomllib.loads(pathlib.Path(sys.argv[1]).read_text())["project"]
+print(*project["dependencies"], *project["optional-dependencies"]["test"], sep="\n")
+EOF
+    "$PYTHON" -m pip install --quiet -r "$here/.venv/requirements.txt"
+    cp "$here/pyproject.toml" "$here/.venv/installed.toml"
+}
+
+stage() {
+    setup
+    "$PYTHON" "$here/$1.py" "${@:2}"
+}
+
+demo() {  # flags such as --backbone and --device go to each stage that loads CLIP
+    local out=$output/demo
+    local data=$out/data
+    local model=(--cache "$out/cache" "$@")
+    local tests=(--id "$data/val" --ood "$data/ood/look-alike" "$data/ood/unrelated")
+    local training=(--train "$data/train" --views 4 --epochs 50 "${model[@]}")
+    stage make_demo --output "$data"
+    # The pictures share two backgrounds, which brings unrelated ones closer than real photos are.
+    stage build_aux --source "$data/pool" "${tests[@]}" --duplicate 0.98 --output "$out/aux.txt" "${model[@]}"
+    stage train_apt "${training[@]}" --output "$out/sct"
+    stage train_apt "${training[@]}" --aux "$out/aux.txt" --output "$out/sct-apt"
+    stage eval_glmcm "$out/sct" "$out/sct-apt" --zero-shot "${tests[@]}" --output "$out/results" "${model[@]}"
+    stage report "$out/results"
+    echo "These are synthetic pictures and one seed: they show that the stages work, not which method is best."
+}
+
+experiment() {
+    local data=()
+    [[ -n ${DATA:-} && " $* " != *" --train"* ]] && data=(--data "$DATA")
+    stage experiments "$1" --output "$output/experiments" ${data[@]+"${data[@]}"} "${@:2}"
+}
+
+usage() { sed -n '2,/^set /s/^# \{0,1\}//p' "${BASH_SOURCE[0]}"; }
+
+case $command in
+    demo) demo "$@" ;;
+    setup) setup ;;
+    test) setup; cd "$here"; "$PYTHON" -m pytest "$@" ;;
+    photos) stage own_photos --output "$output/photos" "$@" ;;
+    fig2 | fig6) stage show_regions --output "$output/$command.png" "$@" ;;
+    benchmark) stage benchmark "$@" ;;
+    imagenet) experiment apt "$@" ;;
+    apt | main | table* | fig*) experiment "$command" "$@" ;;
+    -h | --help | help) usage ;;
+    *) echo "error: there is no command '$command'." >&2; usage >&2; exit 2 ;;
+esac
