@@ -1,0 +1,66 @@
+import pytest
+from helpers import CLASSES, call, draw_classes, random_clip
+from safetensors.torch import save_file
+
+import backbone  # noqa: F401 (imports clip without its warning)
+import train_apt
+from backbone import load_backbone
+
+
+@pytest.fixture(scope="session")
+def stock():
+    return random_clip()
+
+
+@pytest.fixture(scope="session")
+def weights(stock, tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "tiny.safetensors"
+    save_file(stock.state_dict(), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def other_weights(tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "other.safetensors"
+    save_file(random_clip(seed=1).state_dict(), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny(weights):
+    return load_backbone(str(weights), "cpu")
+
+
+@pytest.fixture(scope="session")
+def model(weights):
+    return ["--backbone", weights, "--device", "cpu"]
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    draw_classes(root / "train", CLASSES, 4)
+    draw_classes(root / "val", CLASSES, 7)
+    draw_classes(root / "aux", ["fern", "kite", "mug"], 3)
+    draw_classes(root / "far", ["sand"], 5)
+    draw_classes(root / "near", ["fox", "wolf"], 3)
+    return root
+
+
+@pytest.fixture(scope="session")
+def training(data, model):
+    """Flags of a short APT run, without --output."""
+    sizes = ["--epochs", 3, "--batch-size", 5, "--aux-batch-size", 7]
+    return ["--train", data / "train", "--aux", data / "aux", *sizes, *model]
+
+
+@pytest.fixture(scope="session")
+def run(training, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    call(train_apt, *training, "--output", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def test_sets(data):
+    return ["--id", data / "val", "--ood", data / "far", data / "near"]

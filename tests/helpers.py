@@ -1,0 +1,91 @@
+"""Tiny models, drawn photos and shortcuts for the tests."""
+
+import csv
+import json
+import math
+import os
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from clip.model import CLIP, convert_weights
+from PIL import Image
+
+import runs
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+CLASSES = ["cat", "dog", "sea_lion"]
+
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the reference data in ../shared")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def random_clip(seed=0, resnet=False):
+    """Stock CLIP, small, with biases and norms that are not at their neutral values."""
+    torch.manual_seed(seed)
+    vision = (64, (1, 1, 1, 1), 8, None) if resnet else (32, 2, 128, 8)
+    model = CLIP(64, *vision, 77, 49408, 128, 2, 2)
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if tensor.ndim == 1:
+                tensor += 0.1 * torch.rand_like(tensor) if "running_var" in name else 0.05 * torch.randn_like(tensor)
+        model.logit_scale.fill_(math.log(100))
+    convert_weights(model)
+    return model.float().eval().requires_grad_(False)
+
+
+def draw_photo(path, kind="", size=(40, 40)):
+    """A colour that depends on `kind`, under a texture that depends on the file's last names."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    colour = np.random.default_rng(zlib.crc32(kind.encode())).uniform(70, 185, 3)
+    tile = np.random.default_rng(zlib.crc32(os.fsencode("/".join(path.parts[-3:])))).uniform(-120, 120, (5, 5, 3))
+    texture = np.tile(tile.repeat(2, axis=0).repeat(2, axis=1), (20, 20, 1))[: size[1], : size[0]]
+    Image.fromarray((colour + texture).clip(0, 255).astype(np.uint8)).save(path, "PNG")
+    return path
+
+
+def draw_classes(folder, labels, count, suffix=".png"):
+    for label in labels:
+        for index in range(count):
+            draw_photo(folder / label / f"{label}_{index}{suffix}", label)
+    return folder
+
+
+def call(script, *flags):
+    """A script's main() in this process."""
+    return script.main([str(flag) for flag in flags])
+
+
+def command(script, *flags):
+    return [sys.executable, str(ROOT / script), *map(str, flags)]
+
+
+def launch(script, *flags, **options):
+    """A script as users run it."""
+    return subprocess.run(command(script, *flags), capture_output=True, text=True, timeout=300, **options)
+
+
+def context_of(run):
+    return runs.read_run(run).prompt_state["ctx"]
+
+
+def read_csv(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def read_log(run):
+    return [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

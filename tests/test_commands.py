@@ -1,0 +1,37 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, command, read_json
+
+from launcher import SCRIPTS
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--mistyped", 2)])
+def test_flags_are_answered_before_the_slow_imports(script, flag, status):
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    result = subprocess.run(command(f"{script}.py", flag), env=environment, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == status and "argparse" in imported and not {"torch", "numpy"} & imported
+
+
+def run_all(folder, *arguments):
+    environment = os.environ | {"PYTHON": sys.executable}
+    return subprocess.run(["bash", ROOT / "run_all.sh", *arguments], cwd=folder, env=environment, capture_output=True)
+
+
+def test_run_all_stops_at_the_first_error(tmp_path):
+    result = run_all(tmp_path, "demo", "--backbone", "absent.pt")
+    assert result.returncode == 1 and result.stderr.count(b"absent.pt") == 1
+    assert run_all(tmp_path, "tabel1").returncode == 2
+
+
+def test_the_demo_with_real_weights(tmp_path):
+    result = run_all(tmp_path)
+    assert result.returncode == 0, result.stderr
+    rows = [row for row in read_json(tmp_path / "output/demo/results/results.json") if row["score"] == "glmcm"]
+    assert [row["method"] for row in rows[::2]] == ["zero-shot", "SCT", "SCT+APT"]
+    assert all(row["id_accuracy"] > 80 and row["auroc"] > 70 for row in rows)
+    assert "anchor" not in (tmp_path / "output/demo/aux.txt").read_text()

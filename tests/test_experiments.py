@@ -1,0 +1,143 @@
+"""Every preset, from a miniature data root to its report."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import ROOT, call, context_of, draw_classes, draw_photo, read_csv, read_json
+
+import data_root
+import experiments
+import paper
+import train_apt
+from aux_sources import WNID_LISTS
+from cli import InputError
+from presets import PRESETS
+
+ID_CLASSES = [*data_root.IMAGENET_10, *data_root.IMAGENET_20]
+EXTRA, HARD = [f"n0900{number:04}" for number in range(30)], ["n09990001", "n09990002"]
+QUICK = ["--", "--epochs", 1, "--views", 4, "--crops", 4, "--ood-prompts", 2, "--batch-size", 16, "--n-ctx", 2]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """In CoOp's layout, with ImageNet-21k and its lists beside the sets."""
+    root = tmp_path_factory.mktemp("root")
+    draw_classes(root / "imagenet/images/train", ID_CLASSES, 2, ".JPEG")
+    draw_classes(root / "imagenet/images/val", ID_CLASSES, 1, ".JPEG")
+    for name in ("iNaturalist", "SUN", "Places", "Texture"):
+        draw_photo(root / name / "images/1.jpg", name)
+    draw_classes(root / "21k", EXTRA + HARD, 2, ".JPEG")
+    for (name, _), wnids in zip(WNID_LISTS.values(), (EXTRA, HARD), strict=True):
+        (root / name).write_text("\n".join(wnids))
+    return root
+
+
+@pytest.fixture(scope="module")
+def output(tmp_path_factory):
+    return tmp_path_factory.mktemp("experiments")
+
+
+def paper_flags(root, model):
+    return ["--data", root, "--imagenet21k", root / "21k", "--lists", root, *model]
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_every_preset_reaches_its_report(root, model, output, name):
+    preset = PRESETS[name]
+    shots = range(1, 1 + len(preset.shots))
+    call(experiments, name, *paper_flags(root, model), "--output", output, "--seeds", 1, 2, "--shots", *shots, *QUICK)
+    reports = list((output / name).rglob("report.md"))
+    assert len(reports) == len(preset.tasks)
+    for report in reports:
+        rows = [row for row in read_csv(report.with_suffix(".csv")) if row["method"] != "zero-shot"]
+        assert len({row["method"] for row in rows}) == len(preset.methods) * len(shots) * max(1, len(preset.values))
+        assert {(row["runs"], row["source"]) for row in rows} == {("2", "measured")}
+        assert "SUN has 1 photos, not the benchmark's 10,000" in report.read_text()
+        assert all((report.parent / file).stat().st_size for file in ("report.tex", "roc.png", "histograms.png"))
+        assert (report.parent / "sweep.png").exists() == bool(preset.sweep)
+    audit = read_csv(output / "lists/ImageNet-Extra-2.0.audit.csv")
+    kept = {os.path.dirname(line) for line in (output / "lists/ImageNet-Extra-2.0.txt").read_text().splitlines()}
+    assert len(kept) == 30 - 23 and "near an OOD set" in {row["reason"] for row in audit}
+    if name == "table1":
+        sizes = [read_json(output / name / task / "results.json")[0] for task in ("imagenet10", "imagenet20")]
+        assert [(row["n_id"], row["ood"], row["n_ood"]) for row in sizes] == [
+            (10, "ImageNet-20", 20),
+            (20, "ImageNet-10", 20),
+        ]
+
+
+def test_the_papers_figures_stand_beside_ours_on_the_papers_data(root, model, tmp_path, monkeypatch):
+    sizes = dict.fromkeys(paper.STANDARD_SETS, 1) | {"ImageNet-1k": 30, paper.HARD_SET: 4}
+    monkeypatch.setattr(data_root, "SIZES", sizes)
+    monkeypatch.setattr(data_root, "CLASS_COUNT", 30)
+    monkeypatch.setattr("cli.DEFAULT_BACKBONE", str(model[1]))
+    call(experiments, "apt", *paper_flags(root, model), "--output", tmp_path, "--seeds", 1)
+    rows = [row for row in read_csv(tmp_path / "apt/report.csv") if row["source"] == "paper"]
+    assert ("SCT+APT, 1-shot", "average of 4", "27.97") in {(row["method"], row["ood"], row["fpr95"]) for row in rows}
+
+
+def test_the_quoted_averages_follow_from_the_quoted_sets():
+    for (method, _), sets in paper.published([*paper.ROWS, "zero-shot"], list(paper.STANDARD_SETS)).items():
+        if "SUN" in sets:
+            mean = sum(sets[name][0] for name in paper.STANDARD_SETS) / 4
+            assert mean == pytest.approx(sets[paper.AVERAGE][0], abs=0.08), method
+
+
+@pytest.mark.parametrize("layout", ["mcm", "kaggle"])
+def test_other_layouts_give_the_same_sets(root, tmp_path, layout):
+    other = tmp_path / "root"
+    imagenet = shutil.copytree(
+        root / "imagenet/images", other / {"mcm": "ImageNet", "kaggle": "ILSVRC/Data/CLS-LOC"}[layout]
+    )
+    for name, folder in [("iNaturalist",) * 2, ("SUN",) * 2, ("Places",) * 2, ("Texture", "dtd")]:
+        shutil.copytree(root / name, other / "ImageNet_OOD_dataset" / folder)
+    if layout == "kaggle":
+        for wnid in ID_CLASSES:
+            shutil.move(imagenet / f"val/{wnid}/{wnid}_0.JPEG", imagenet / "val")
+            (imagenet / "val" / wnid).rmdir()
+        rows = [f"{wnid}_0,{wnid} 1 2 3 4" for wnid in ID_CLASSES]
+        (other / "LOC_val_solution.csv").write_text("\n".join(["ImageId,PredictionString", *rows]))
+    found = data_root.DataRoot(other, tmp_path / "lists", with_standard_sets=True)
+    assert [path.stem for path in found.standard] == list(paper.STANDARD_SETS)
+    assert {label: os.path.basename(paths[0]) for label, paths in found.val_classes.items()} == {
+        wnid: f"{wnid}_0.JPEG" for wnid in ID_CLASSES
+    }
+
+
+def test_paths_are_checked_before_any_model_loads(root, tmp_path):
+    flags = ["--backbone", "absent.pt", "--output", tmp_path / "out"]
+    partial = shutil.copytree(root, tmp_path / "root", ignore=shutil.ignore_patterns("SUN", "Texture"))
+    with pytest.raises(InputError, match="lacks SUN .* Textures"):
+        call(experiments, "table2", *paper_flags(partial, flags))
+    with pytest.raises(InputError, match="--shots 16"):
+        call(experiments, "table2", *paper_flags(root, flags))
+
+
+def test_an_interrupted_preset_carries_on_and_devices_share_the_runs(
+    data, test_sets, model, tmp_path, monkeypatch, capsys
+):
+    flags = ["apt", "--train", data / "train", "--aux", data / "aux", *test_sets, *model, "--seeds", 1, 2]
+    train, started = train_apt.train, []
+
+    def interrupt_the_third(args, *rest):
+        started.append(args.output)
+        if len(started) == 3:
+            raise KeyboardInterrupt
+        train(args, *rest)
+
+    monkeypatch.setattr(train_apt, "train", interrupt_the_third)
+    with pytest.raises(KeyboardInterrupt):
+        call(experiments, *flags, "--output", tmp_path / "one", *QUICK)
+    call(experiments, *flags, "--output", tmp_path / "one", *QUICK)
+    assert len(started) == 5 and capsys.readouterr().out.count("already finished") == 2
+
+    arguments = [*flags, "--devices", "cpu", "cpu", "--output", tmp_path / "two", *QUICK]
+    subprocess.run(
+        ["bash", ROOT / "run_all.sh", *map(str, arguments)], env=os.environ | {"PYTHON": sys.executable}, check=True
+    )
+    for folder in started:
+        torch.testing.assert_close(context_of(tmp_path / "two/runs/own" / folder.name), context_of(folder))

@@ -1,0 +1,95 @@
+import shutil
+
+import numpy as np
+import pytest
+from helpers import CLASSES, call, draw_classes, launch, read_csv, snapshot
+from PIL import Image
+
+import calibration
+import eval_glmcm
+import own_photos
+import predict
+import show_regions
+from cli import InputError
+from predictor import Predictor
+
+
+@pytest.fixture
+def own_run(run, tmp_path):
+    return shutil.copytree(run, tmp_path / "run")
+
+
+@pytest.mark.parametrize(("count", "accept"), [(19, 0.95), (38, 0.95), (39, 0.95), (9, 0.9), (100, 0.8)])
+def test_the_threshold_is_the_tightest_that_keeps_its_promise(count, accept):
+    """Leaving each of n + 1 scores out in turn gives the exact expected acceptance."""
+    scores = np.random.default_rng(0).normal(size=count + 1)
+    accepted = np.mean([scores[n] >= calibration.threshold(np.delete(scores, n), accept) for n in range(count + 1)])
+    assert accept <= accepted < accept + 1 / (count + 1)
+
+
+def test_verdicts(own_run, data, test_sets, tmp_path, capsys):
+    output = tmp_path / "verdicts.csv"
+    call(predict, own_run, data / "val", "--output", output)
+    assert {row["known"] for row in read_csv(output)} == {""} and "--calibrate" in capsys.readouterr().err
+
+    call(predict, own_run, "--calibrate", data / "val", "--accept", 0.8)
+    call(predict, own_run, data / "val", "--output", output)
+    rows = read_csv(output)
+    assert [row["known"] for row in sorted(rows, key=lambda row: float(row["score"]))] == ["false"] * 3 + ["true"] * 18
+
+    call(eval_glmcm, own_run, *test_sets, "--output", tmp_path)
+    predictor = Predictor(own_run)
+    for row, scored in zip(rows, read_csv(tmp_path / "scores.csv")[:21], strict=True):
+        assert (row["path"], row["prediction"]) == (scored["path"], scored["prediction"])
+        assert float(row["score"]) == pytest.approx(float(scored[predictor.score]))
+    assert predictor.predict(rows[0]["path"])[0].score == pytest.approx(float(rows[0]["score"]), abs=1e-4)
+    assert Predictor(own_run, score="mcm").threshold is None
+
+
+def test_calibration_refuses_what_would_break_its_promise(own_run, data, tmp_path):
+    held_out = shutil.copytree(data / "val", tmp_path / "held_out")
+    shutil.copytree(held_out / "cat", held_out / "cat/copies")
+    with pytest.raises(InputError, match="at least 99 .* there are 21"):
+        call(predict, own_run, "--calibrate", held_out, "--accept", 0.99)
+    shutil.copy(data / "train/dog/dog_0.png", held_out / "dog/renamed.png")
+    with pytest.raises(InputError, match="trained on.*renamed.png"):
+        call(predict, own_run, "--calibrate", held_out)
+    with pytest.raises(InputError, match="has not: fox"):
+        call(predict, own_run, "--calibrate", draw_classes(held_out, ["fox"], 1))
+    assert not (own_run / "thresholds.json").exists()
+
+
+def test_a_damaged_photo_gets_an_error_row(run, data, tmp_path):
+    (tmp_path / "phone.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    photos = [data / "val/cat/cat_0.png", tmp_path / "phone.heic", data / "far"]
+    result = launch("predict.py", run, *photos, "--output", tmp_path / "out.csv", "--regions", tmp_path / "regions")
+    rows = read_csv(tmp_path / "out.csv")
+    assert result.returncode == 1 and "1 of 7 photos" in result.stderr
+    assert [bool(row["score"]) for row in rows] == [True, False] + [True] * 5 and "HEIC" in rows[1]["error"]
+    assert len(list((tmp_path / "regions").glob("*.png"))) == 6
+
+
+def test_region_picture(run, data, tmp_path):
+    call(show_regions, run, data / "val", "--most", 4, "--output", tmp_path / "regions.png")
+    width, height = Image.open(tmp_path / "regions.png").size
+    assert width / height == pytest.approx(4 * 2.4 / (3 * 2.6), rel=0.01)
+
+
+def test_from_one_folder_to_a_calibrated_detector(data, model, tmp_path, capsys):
+    folder, output = draw_classes(tmp_path / "mine", [*CLASSES, "a, b 猫"], 16), tmp_path / "out"
+    shutil.copytree(folder / "cat", folder / "cat/copies")
+    before = snapshot(folder)
+    flags = [folder, "--aux", data / "aux", "--unknown", data / "far", *model, "--output", output]
+    call(own_photos, *flags, "--", "--epochs", 2)
+    parts = [set((output / f"{name}.txt").read_text().splitlines()) for name in ("train", "calibration", "test")]
+    assert [len(part) for part in parts] == [32, 19, 13] and len(set.union(*parts)) == 64
+    rows = read_csv(output / "verdicts.csv")
+    assert f"accepted: {sum(row['known'] == 'true' for row in rows[:13])} of 13" in capsys.readouterr().out
+    assert len(rows) == 18 and Predictor(output / "run").threshold is not None and snapshot(folder) == before
+
+    finished = snapshot(output)
+    with pytest.raises(InputError, match="another split"):
+        call(own_photos, *flags, "--seed", 2)
+    assert snapshot(output) == finished
+    with pytest.raises(InputError, match="at least 19"):
+        call(own_photos, data / "train", *model, "--output", tmp_path / "few")
