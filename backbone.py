@@ -30,7 +30,7 @@ HUB_REPOSITORIES = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Backbone:
     name: str  # a key of HUB_REPOSITORIES, or an absolute path
     digest: str  # of the weights' values, whatever file they came in

@@ -39,9 +39,11 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--exclude", type=Path, metavar="FILE", help="wnids, class names or photo file names to drop, one a line")
     add("--curate", choices=["all", "names", "none"], default="all", help="names: open no photo; none: for a test set")
     add(
-        "--look-alike", type=cli.fraction, default=0.3, help="drop a photo above this probability of the tested classes"
+        "--look-alike",
+        type=cli.fraction,
+        help="most probability of the tested classes (default: 0.01 + 0.0001 a class)",
     )
-    add("--duplicate", type=cli.fraction, default=0.93, help="drop a photo above this cosine to a test photo")
+    add("--duplicate", type=cli.fraction, default=0.96, help="most cosine to a test photo, whatever the pixels")
     add(
         "--drop-classes",
         type=cli.natural_int,
@@ -65,10 +67,11 @@ import hashlib
 import curation
 import datasets
 import files
+import likeness
 import photos
 from aux_sources import read_class_list, read_pool
 from backbone import load_backbone
-from class_names import name_classes, read_lines
+from class_names import WNID, name_classes, read_lines, synonyms
 from features import FeatureSource
 
 FORMAT = 1
@@ -82,10 +85,34 @@ def fingerprint(
         repr((exclusions, names, args.curate, args.look_alike, args.duplicate, args.drop_classes)).encode()
     )
     digest.update(repr((len(args.ood), args.backbone, [list(classes) for classes in sets])).encode())
-    for path in (path for classes in sets for paths in classes.values() for path in paths):
+    for path in (path for classes in sets for path in all_photos(classes)):
         status = os.stat(path) if os.path.exists(path) else None
         digest.update(repr((os.path.abspath(path), status and (status.st_size, status.st_mtime_ns))).encode())
     return digest.hexdigest()
+
+
+def all_photos(classes: curation.Classes) -> list[str]:
+    return [path for paths in classes.values() for path in paths]
+
+
+def look_at_pool(
+    args: argparse.Namespace, pool: curation.Classes, tests: list[curation.Classes], id_names: list[str]
+) -> tuple[dict[str, likeness.Look | str], float]:
+    """Each photo's look, and the probability above which it is a look-alike."""
+    test_sets = list(map(all_photos, tests))
+    photos.check_photos(path for paths in test_sets for path in paths)
+    backbone = load_backbone(args.backbone, args.device, args.precision)
+    others = [synonyms(label)[0] for label in curation.class_labels(tests[1:]) if label not in tests[0]]
+    names = [name for name in dict.fromkeys(id_names + others) if not WNID.fullmatch(name)]
+    limit = curation.look_alike_limit(len(names)) if args.look_alike is None else args.look_alike
+    words = None
+    if names and limit < 1:
+        taken = {alias for label in curation.class_labels(tests) + names for alias in curation.aliases(label)}
+        words = likeness.word_bank(
+            backbone, names, taken, [synonyms(label)[0] for label in curation.class_labels([pool])]
+        )
+    source = FeatureSource(backbone, args.cache, args.cache_gb)
+    return likeness.look_at(source, all_photos(pool), test_sets, len(args.ood), names, words), limit
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -119,10 +146,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     drops = curation.by_exclusion(pool, exclusions) | curation.by_name(pool, tests, id_names)
     if args.curate == "all" and (remaining := curation.without(pool, drops)):
-        photos.check_photos(path for classes in tests for paths in classes.values() for path in paths)
-        source = FeatureSource(load_backbone(args.backbone, args.device, args.precision), args.cache, args.cache_gb)
-        looks = curation.look_at(source, remaining, tests, len(args.ood), id_names, with_words=args.look_alike < 1)
-        drops |= curation.by_looks(remaining, looks, args.look_alike, args.duplicate)
+        looks, look_alike = look_at_pool(args, remaining, tests, id_names)
+        drops |= curation.by_looks(remaining, looks, look_alike, args.duplicate)
         gone = len(pool) - len(curation.without(pool, drops))
         drops |= curation.nearest_classes(curation.without(pool, drops), looks, args.drop_classes - gone)
 
@@ -132,7 +157,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     files.write_csv(audit, ["path", "class", "reason", "detail"], rows)
     if not kept:
         raise InputError(f"nothing of --source {args.source} is left; {audit} says why. Use photos of other classes.")
-    files.write_lines(args.output, [os.path.abspath(path) for paths in kept.values() for path in paths])
+    files.write_lines(args.output, map(os.path.abspath, all_photos(kept)))
     files.write_json(record, state)
     reasons = ", ".join(
         f"{count:,} {reason}" for reason, count in Counter(reason for reason, _ in drops.values()).items()

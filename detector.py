@@ -14,6 +14,7 @@ from backbone import Backbone
 from class_names import display_names
 from cli import InputError
 from layers import FrozenLinear
+from negative_words import NegativeWordScore
 from prompt_learner import PromptLearner
 from text_encoder import START, TEMPLATE
 
@@ -26,12 +27,13 @@ class Detector:
     text: Tensor  # unit [classes + OOD prompts, width]
     logit_scale: float
     flags: dict[str, Any] = field(default_factory=dict)
+    negative_words: NegativeWordScore | None = None
 
     def __post_init__(self) -> None:
         self.display_names = display_names(self.labels, self.class_names)
         self.class_cosines = FrozenLinear(self.text[: len(self.labels)], None, torch.float32)
         self.score_names = [name for name in self(self.text[None, :2]) if name != "prediction"]
-        self.default_score = "idlike" if "idlike" in self.score_names else "glmcm"
+        self.default_score = "negwords" if self.negative_words else "glmcm"
 
     def __call__(self, features: Tensor, temperature: float = 1.0) -> dict[str, Tensor]:
         """[photos, 1 + regions, width] -> "prediction" and every score, each [photos]."""
@@ -42,6 +44,9 @@ class Detector:
         results["glmcm"] = scores.glmcm(cosines, region_cosines, temperature)
         if len(ood_text := self.text[len(self.labels) :]):
             results["idlike"] = scores.idlike(cosines, features[:, 0] @ ood_text.T, self.logit_scale)
+        if self.negative_words:
+            glmcm = results["glmcm"] if temperature == 1 else scores.glmcm(cosines, region_cosines, 1)
+            results["negwords"] = self.negative_words(features[:, 0], cosines, glmcm)
         return results
 
 
@@ -78,7 +83,8 @@ def from_run(backbone: Backbone, run: runs.Run, name: str) -> Detector:
         )
     prompt = PromptLearner(backbone.text, run.class_names, **run.prompt_options, class_chunk=256)
     prompt.load_state_dict(run.prompt_state)
-    return Detector(name, run.labels, run.class_names, prompt(), backbone.logit_scale, run.flags)
+    words = NegativeWordScore(backbone, run.negative_words) if run.negative_words else None
+    return Detector(name, run.labels, run.class_names, prompt(), backbone.logit_scale, run.flags, words)
 
 
 def from_dassl(backbone: Backbone, path: Path, labels: list[str], names: list[str], class_position: str) -> Detector:

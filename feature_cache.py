@@ -8,7 +8,7 @@ import sqlite3
 import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,8 @@ PAGE_BYTES = 16384
 
 class FeatureCache:
     def __init__(self, folder: Path, max_gb: float, encoder_key: str, width: int) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # reported when the first entry is looked for
+            folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / f"features-v{VERSION}.sqlite"
         self.max_pages = max(3, int(max_gb * 1e9 / PAGE_BYTES))
         self.encoder_key, self.width = encoder_key, width
@@ -55,7 +56,7 @@ class FeatureCache:
                     self.rebuilt = True
                     return
                 if self.writable:
-                    warn(f"the cache {self.path} takes no more ({error}). Going on; see --cache-gb, or delete it.")
+                    warn(f"the cache {self.path} takes nothing new ({error}). See --cache and --cache-gb.")
                 self.writable, self.readable = False, self.readable and writing
 
     def _key(self, digest: bytes, view: int) -> str:

@@ -49,11 +49,14 @@ class _View:
     cached: bool
 
 
+def open_cache(backbone: Backbone, folder: Path, max_gb: float) -> FeatureCache:
+    return FeatureCache(folder, max_gb, f"{backbone.digest[:16]} {backbone.dtype}", backbone.image.width)
+
+
 class FeatureSource:
     def __init__(self, backbone: Backbone, cache_folder: Path | None = None, cache_gb: float = 0) -> None:
         self.backbone, self.encoder = backbone, backbone.image
-        encoder_key = f"{backbone.digest[:16]} {backbone.dtype}"
-        self.cache = cache_folder and FeatureCache(cache_folder, cache_gb, encoder_key, self.encoder.width)
+        self.cache = cache_folder and open_cache(backbone, cache_folder, cache_gb)
         self.encoded = 0  # views that were not in the cache
 
     def stream(self, batches: Iterable[Sequence[Request]], with_regions: bool = True) -> Iterator[Batch]:
@@ -111,6 +114,12 @@ class FeatureSource:
             for batch in self.stream(batches, with_regions):
                 yield batch
                 bar.update(min(size, len(paths) - bar.n))
+
+    def global_features(self, paths: Sequence[str]) -> Tensor:
+        """[photos, width] of the scoring view, where no photo may be left out."""
+        share = [batch.complete()[:, 0] for batch in self.centre_views(processes.my_share(paths), "photos", False)]
+        rows = torch.cat([torch.empty(0, self.encoder.width, device=self.backbone.device), *share])
+        return processes.gather_rows(rows, processes.gather(len(rows)))
 
     def _load(self, path: str, view_numbers: list[int], rows: int) -> list[_View]:
         with photos.reading(path):

@@ -49,8 +49,7 @@ demo() {  # flags such as --backbone and --device go to each stage that loads CL
     local tests=(--id "$data/val" --ood "$data/ood/look-alike" "$data/ood/unrelated")
     local training=(--train "$data/train" --views 4 --epochs 50 "${model[@]}")
     stage make_demo --output "$data"
-    # The pictures share two backgrounds, which brings unrelated ones closer than real photos are.
-    stage build_aux --source "$data/pool" "${tests[@]}" --duplicate 0.98 --output "$out/aux.txt" "${model[@]}"
+    stage build_aux --source "$data/pool" "${tests[@]}" --output "$out/aux.txt" "${model[@]}"
     stage train_apt "${training[@]}" --output "$out/sct"
     stage train_apt "${training[@]}" --aux "$out/aux.txt" --output "$out/sct-apt"
     stage eval_glmcm "$out/sct" "$out/sct-apt" --zero-shot "${tests[@]}" --output "$out/results" "${model[@]}"

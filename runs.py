@@ -33,6 +33,7 @@ class Run:
     prompt_state: dict[str, Tensor]
     flags: dict[str, Any] = field(default_factory=dict)
     train_digests: list[str] = field(default_factory=list)
+    negative_words: dict[str, Any] | None = None  # what negative_words.fit() gives
 
 
 def save(path: Path, contents: dict[str, Any]) -> None:

@@ -25,11 +25,11 @@ WINDOW = 32  # rows that attend together
 SENTENCES_AT_ONCE = 256
 TEMPLATE = "a photo of a {}."
 
-_tokenizer = cache(SimpleTokenizer)
+tokenizer = cache(SimpleTokenizer)
 
 
 def tokenize(text: str) -> list[int]:
-    return _tokenizer().encode(text)
+    return tokenizer().encode(text)
 
 
 @dataclass

@@ -27,6 +27,8 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         "--views", type=positive_int, help="cycle through this many crops of a photo, for --cache (default: always new)"
     )
 
+    add("--exclude-words", type=Path, metavar="FILE", help="words or wnids to leave out of the negative-word score")
+
     add = parser.add_argument_group("prompt").add_argument
     add("--n-ctx", type=positive_int, default=16, help="context tokens")
     add("--ctx-init", default="", metavar="WORDS", help="start the context from these words, and take their length")
@@ -50,8 +52,8 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--beta", type=weight, default=0.2, help="weight of the pair term, Eq. 8")
     add("--oe-weight", type=weight, default=0.5, help="OE: weight")
     add("--energy-weight", type=weight, default=0.1, help="EnergyOE: weight")
-    add("--id-margin", type=float, default=-30.0, help="EnergyOE: ID energies are pushed below this")
-    add("--aux-margin", type=float, default=-24.0, help="EnergyOE: auxiliary energies are pushed above this")
+    add("--id-margin", type=float, default=-31.0, help="EnergyOE: ID energies are pushed below this")
+    add("--aux-margin", type=float, default=-27.0, help="EnergyOE: auxiliary energies are pushed above this")
 
     add = parser.add_argument_group(
         "optimiser: SGD with a cosine schedule; for IDLike, AdamW at a constant rate"
@@ -92,22 +94,26 @@ import math
 import time
 from collections import defaultdict
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 import losses
+import negative_words
 import processes
 import runs
 from backbone import load_backbone
+from class_names import comparable, read_lines, synonyms
 from features import FeatureSource, progress_is_off
 from prompt_learner import PromptLearner
 from schedule import Schedule, learning_rate
 from training_data import TrainingData, read_training_data
+from vocabulary import nouns, phrases
 
 MACHINE_FLAGS = ("output", "backbone", "device", "precision", "cache", "cache_gb", "class_chunk")
-PATH_FLAGS = ("train", "aux", "classnames")
+PATH_FLAGS = ("train", "aux", "classnames", "exclude_words")
 
 
 def step_losses(
@@ -231,11 +237,21 @@ def train(args: argparse.Namespace, prompt: PromptLearner, source: FeatureSource
         cli.warn(f"{len(skipped)} of {len(data.aux_paths)} auxiliary photos could not be read, and were skipped.")
 
 
+def fit_negative_words(
+    prompt: PromptLearner, source: FeatureSource, data: TrainingData, excluded: set[str]
+) -> dict[str, Any]:
+    words = tuple(word for word in nouns() + phrases() if comparable(word) not in excluded)
+    shots = source.global_features(data.paths).split(data.targets.bincount().tolist())
+    return negative_words.fit(source.backbone, words, prompt.zero_shot, list(shots))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     processes.start()
     data = read_training_data(args.train, args.aux, args.classnames, args.shots, args.seed)
     n_classes = len(data.labels)
+    lines = read_lines(args.exclude_words) if args.exclude_words else []
+    excluded_words = {comparable(word) for _, line in lines for word in synonyms(line)}
     args.top_k = args.top_k or max(1, round(0.2 * n_classes))
     if args.top_k >= n_classes:
         raise InputError(
@@ -250,7 +266,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     # A run is the same if these are: where it is stored and what it runs on may change.
     flags = {name: value for name, value in vars(args).items() if name not in MACHINE_FLAGS}
     flags |= {name: str(flags[name].resolve()) for name in PATH_FLAGS if flags[name]}
-    settings = {"flags": flags, "backbone_weights": backbone.digest, **data.identity()}
+    settings = {
+        "flags": flags,
+        "backbone_weights": backbone.digest,
+        "excluded_words": sorted(excluded_words),
+        **data.identity(),
+    }
     if processes.on_first(lambda: runs.claim(args.output, settings, data.photo_lists())):
         print(f"{args.output} has already finished with these flags.")
         return
@@ -261,7 +282,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     train(args, prompt, source, data)
 
     state = {name: vectors.cpu() for name, vectors in prompt.state_dict().items()}
-    run = runs.Run(backbone.name, backbone.digest, data.labels, data.names, options, state, flags, data.digests)
+    words = fit_negative_words(prompt, source, data, excluded_words)
+    run = runs.Run(backbone.name, backbone.digest, data.labels, data.names, options, state, flags, data.digests, words)
     processes.on_first(lambda: runs.finish(args.output, run))
     print(f"Wrote {args.output / runs.PROMPT}; {sum(processes.gather(source.encoded))} views were encoded.")
 

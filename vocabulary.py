@@ -1,6 +1,12 @@
-"""Everyday nouns, from ImageNet-21k's class names, and their text features: what else a photo might show."""
+"""General words and their text features: what else a photo might show.
 
-from collections.abc import Sequence
+The features take half a minute on a CPU, so they are kept for each backbone in ~/.cache/apt-ood.
+"""
+
+import os
+from contextlib import closing
+from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -8,27 +14,44 @@ from torch import Tensor
 from tqdm import tqdm
 
 import photos
+from backbone import Backbone
 from class_names import wordnet_lemmas
-from features import FeatureSource, progress_is_off
-from text_encoder import TEMPLATE
+from features import open_cache, progress_is_off
+from text_encoder import tokenizer
 
 WORDS_AT_ONCE = 1024
+CACHE_GB = 1
+PHRASES = 12_000
+GENERAL_NOUNS = (
+    *("area", "creature", "environment", "item", "landscape", "object", "pattern"),
+    *("place", "scene", "space", "structure", "thing", "view", "texture"),
+)
 
 
-def nouns() -> list[str]:
-    return sorted({lemmas[0].lower() for lemmas in wordnet_lemmas().values()})
+def nouns() -> tuple[str, ...]:
+    """The names of ImageNet-21k's classes."""
+    return tuple(sorted({lemmas[0].lower() for lemmas in wordnet_lemmas().values()}))
 
 
-def word_features(source: FeatureSource, words: Sequence[str], template: str = TEMPLATE) -> Tensor:
-    """Unit float32 [words, width], through float16 and the cache as image features are."""
-    blocks = []
-    for start in tqdm(range(0, len(words), WORDS_AT_ONCE), desc="words", leave=False, disable=progress_is_off()):
-        block = words[start : start + WORDS_AT_ONCE]
-        key = photos.digest(repr((template, block)).encode())
-        features = source.cache.get(key, 0, len(block)) if source.cache else None
-        if features is None:
-            features = source.backbone.text.encode_names(block, template).half().cpu().numpy()
-            if source.cache:
-                source.cache.put([(key, 0)], features[None])
-        blocks.append(features)
-    return torch.from_numpy(np.concatenate(blocks)).to(source.backbone.device).float()
+def phrases() -> tuple[str, ...]:
+    """CLIP's commonest whole words, each before a general noun, as in CSP: "frozen landscape", "wooden pattern"."""
+    whole_words = (token.removesuffix("</w>") for token in tokenizer().encoder if token.endswith("</w>"))
+    words = [word for word in whole_words if word.isascii() and word.isalpha() and len(word) > 2][:PHRASES]
+    return tuple(f"{word} {GENERAL_NOUNS[index % len(GENERAL_NOUNS)]}" for index, word in enumerate(words))
+
+
+@lru_cache(maxsize=1)
+def word_features(backbone: Backbone, words: tuple[str, ...]) -> Tensor:
+    """Float32 [words, width] under the zero-shot template, through float16 as image features are."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apt-ood"
+    starts, blocks = range(0, len(words), WORDS_AT_ONCE), []
+    with closing(open_cache(backbone, folder, CACHE_GB)) as cache:
+        for start in tqdm(starts, desc="words", leave=False, delay=1, disable=progress_is_off()):
+            block = words[start : start + WORDS_AT_ONCE]
+            key = photos.digest("\n".join(block).encode())
+            features = cache.get(key, 0, len(block))
+            if features is None:
+                features = backbone.text.encode_names(block).half().cpu().numpy()
+                cache.put([(key, 0)], features[None])
+            blocks.append(features)
+    return torch.from_numpy(np.concatenate(blocks)).to(backbone.device).float()

@@ -1,3 +1,4 @@
+import huggingface_hub.constants
 import pytest
 from helpers import CLASSES, call, draw_classes, random_clip
 from safetensors.torch import save_file
@@ -5,6 +6,15 @@ from safetensors.torch import save_file
 import backbone  # noqa: F401 (imports clip without its warning)
 import train_apt
 from backbone import load_backbone
+
+
+@pytest.fixture(scope="session", autouse=True)
+def word_cache(tmp_path_factory):
+    """The word features go to a folder of the tests' own; downloaded weights stay where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,251 @@
+"""What benchmark.py times: each stage as it runs here, and as one would write it on stock clip."""
+
+import random
+import resource
+import statistics
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from sklearn.datasets import load_sample_images
+from timm.data import ImageNetInfo
+from torch import Tensor
+from torchvision import transforms
+
+import train_apt
+from backbone import Backbone, load_backbone, load_clip, pick_device, weights_file
+from cli import DEFAULT_BACKBONE
+from detector import Detector
+from eval_glmcm import score_sets
+from features import FeatureSource
+from image_encoder import PIXEL_MEAN, PIXEL_STD, VisionTransformer
+from layers import FrozenLinear
+from prompt_learner import PromptLearner
+from text_encoder import END, START, tokenize
+from vocabulary import nouns
+
+BATCH, AUX_BATCH, N_CTX = 32, 64, 16
+
+Workload = tuple[Callable[[], object], float]  # what to time, and the floating-point operations that it needs
+
+
+def photo_files(folder: Path, number: int) -> list[str]:
+    """JPEGs of ImageNet's usual size."""
+    samples = [Image.fromarray(pixels) for pixels in load_sample_images().images]
+    paths = [folder / f"{index}.jpg" for index in range(number)]
+    for index, path in enumerate(paths):
+        left, top = divmod(index // 2 % (140 * 52), 52)
+        samples[index % 2].crop((left, top, left + 500, top + 375)).save(path, quality=90)
+    return list(map(str, paths))
+
+
+def class_names(number: int) -> list[str]:
+    names = [lemmas.partition(",")[0] for lemmas in ImageNetInfo().label_descriptions()]
+    return random.Random(0).sample(names if number <= len(names) else nouns(), number)
+
+
+def image_flops(backbone: Backbone) -> float:
+    """Matrix products of one photo; not counted for a ResNet."""
+    network, tokens = backbone.image.network, backbone.image.tokens
+    if not isinstance(network, VisionTransformer):
+        return float("nan")
+    width, blocks = network.positions.shape[1], len(network.blocks)
+    linear = (
+        12 * blocks * width - 2 * width + 3 * network.patch_size**2 + backbone.image.width
+    )  # few queries at the end
+    return 2 * tokens * width * (linear + width + 2 * tokens * (blocks - 1))
+
+
+def text_flops(backbone: Backbone, prompt: PromptLearner) -> float:
+    rows, width = sum(len(chunk.embeddings) for chunk in prompt.chunks), backbone.text.positions.shape[1]
+    return 2 * width**2 * (rows * (12 * len(backbone.text.blocks) - 9) + 10 * prompt.n_classes)
+
+
+def ours(args: Namespace) -> Backbone:
+    return load_backbone(args.backbone, args.device, args.precision)
+
+
+def matrix_product(args: Namespace, folder: Path) -> Workload:
+    """The faster of torch's default library and oneDNN, on the encoder's own shape and on a large square."""
+    backbone = ours(args)
+    scale = 8 if backbone.device.type == "cuda" else 1
+
+    def repeat(product: Callable[[Tensor], Tensor], x: Tensor) -> None:
+        for _ in range(20):
+            product(x)
+
+    candidates: list[Workload] = []
+    for rows, inputs, outputs in [(788 * scale, 3072, 768), (2048 * scale, 2048, 2048)]:
+        x, weight = (torch.randn(n, inputs, device=backbone.device, dtype=backbone.dtype) for n in (rows, outputs))
+        for product in (FrozenLinear(weight, None, backbone.dtype), partial(F.linear, weight=weight)):
+            candidates.append((partial(repeat, product, x), 20 * 2 * rows * inputs * outputs))
+    return max(candidates, key=lambda candidate: candidate[1] / median_seconds(candidate[0], 1))
+
+
+def image_encoder(args: Namespace, folder: Path) -> Workload:
+    backbone = ours(args)
+    side = backbone.image.resolution
+    pixels = torch.randint(256, (BATCH, side, side, 3), dtype=torch.uint8, device=backbone.device)
+    return lambda: backbone.image(pixels), BATCH * image_flops(backbone)
+
+
+def step(args: Namespace, folder: Path, classes: int, cached: bool = False, apt: bool = False) -> Workload:
+    backbone, paths = ours(args), photo_files(folder, BATCH + apt * AUX_BATCH)
+    flags = train_apt.parse_args(
+        ["--train=.", "--output=.", f"--method={'sct' if apt else 'locoop'}", f"--top-k={max(1, classes // 5)}"]
+    )
+    prompt = PromptLearner(backbone.text, class_names(classes), class_chunk=args.class_chunk)
+    optimizer, generator = train_apt.new_optimizer(flags, prompt), torch.Generator(backbone.device)
+    source = FeatureSource(backbone, folder if cached else None, 1)
+    if cached:
+        list(source.stream([[(path, 0) for path in paths]]))
+    batches = source.stream([(path, 0 if cached else view) for path in paths] for view in count())
+    labels = torch.arange(BATCH, device=backbone.device) % classes
+
+    def one_step() -> None:
+        id_features, aux_features = next(batches).complete().tensor_split([BATCH])
+        terms, _ = train_apt.step_losses(
+            flags, prompt, backbone.logit_scale, id_features, labels, aux_features, generator
+        )
+        optimizer.zero_grad()
+        torch.stack(list(terms.values())).sum().backward()
+        optimizer.step()
+
+    logits = 2 * len(paths) * backbone.image.tokens * backbone.image.width * classes
+    return one_step, 2 * (text_flops(backbone, prompt) + logits) + (not cached) * len(paths) * image_flops(backbone)
+
+
+@torch.no_grad()
+def scoring(args: Namespace, folder: Path, classes: int, runs: int = 1) -> Workload:
+    backbone, paths, names = ours(args), photo_files(folder, args.photos), class_names(classes)
+
+    @torch.no_grad()
+    def score() -> object:
+        prompts = (PromptLearner(backbone.text, names, class_chunk=256, seed=seed) for seed in range(runs))
+        detectors = [Detector("", names, names, prompt(), backbone.logit_scale) for prompt in prompts]
+        return score_sets(FeatureSource(backbone), detectors, {"id": paths}, 1)
+
+    logits = 2 * len(paths) * backbone.image.tokens * backbone.image.width * classes
+    return score, runs * (text_flops(backbone, PromptLearner(backbone.text, names)) + logits) + len(
+        paths
+    ) * image_flops(backbone)
+
+
+class StockModel:
+    """CoOp and GL-MCM's local features on stock clip: 77 tokens a class, hooks, and torchvision's transforms."""
+
+    def __init__(self, args: Namespace, classes: int) -> None:
+        from clip.model import convert_weights
+
+        self.device = pick_device(args.device)
+        self.model, _ = load_clip(weights_file(args.backbone or DEFAULT_BACKBONE), self.device)
+        for block in self.model.transformer.resblocks:
+            block.attn_mask = self.model.build_attention_mask()  # load_clip() leaves it on the meta device
+        if self.device.type == "cuda" and args.precision != "float32":
+            convert_weights(self.model)
+        sentences = [[START, *tokenize(f"{'X ' * N_CTX}{name}."), END] for name in class_names(classes)]
+        self.tokens = torch.tensor(
+            [sentence + [0] * (77 - len(sentence)) for sentence in sentences], device=self.device
+        )
+        self.context = (
+            0.02 * torch.randn(N_CTX, self.model.positional_embedding.shape[1], device=self.device)
+        ).requires_grad_()
+        self.model.token_embedding.register_forward_hook(self.insert_context)
+        visual = self.model.visual
+        self.last = visual.attnpool if hasattr(visual, "attnpool") else visual.transformer.resblocks[-1]
+        self.last.register_forward_pre_hook(lambda _, inputs: setattr(self, "last_input", inputs[0]))
+        self.last_input = torch.empty(0)
+
+    def insert_context(self, module: object, tokens: object, rows: Tensor) -> Tensor:
+        return torch.cat([rows[:, :1], self.context.expand(len(rows), -1, -1), rows[:, 1 + N_CTX :]], dim=1)
+
+    def text(self) -> Tensor:
+        return F.normalize(self.model.encode_text(self.tokens).float(), dim=-1)
+
+    def load(self, paths: list[str], training: bool) -> Tensor:
+        side, bicubic = self.model.visual.input_resolution, transforms.InterpolationMode.BICUBIC
+        crop = [transforms.RandomResizedCrop(side, interpolation=bicubic), transforms.RandomHorizontalFlip()]
+        crop = crop if training else [transforms.Resize(side, bicubic), transforms.CenterCrop(side)]
+        transform = transforms.Compose([*crop, transforms.ToTensor(), transforms.Normalize(PIXEL_MEAN, PIXEL_STD)])
+        return torch.stack([transform(Image.open(path)) for path in paths]).to(self.device)
+
+    def features(self, images: Tensor) -> Tensor:
+        whole, last, visual = self.model.encode_image(images), self.last, self.model.visual
+        if hasattr(visual, "attnpool"):
+            regions = last.c_proj(last.v_proj(self.last_input.flatten(2).transpose(1, 2)))
+        else:
+            x = self.last_input[1:].transpose(0, 1)
+            x = x + last.attn.out_proj(
+                F.linear(last.ln_1(x), last.attn.in_proj_weight.chunk(3)[2], last.attn.in_proj_bias.chunk(3)[2])
+            )
+            regions = visual.ln_post(x + last.mlp(last.ln_2(x))) @ visual.proj
+        return F.normalize(torch.cat([whole[:, None], regions], dim=1).float(), dim=-1)
+
+
+def stock_image_encoder(args: Namespace, folder: Path) -> Workload:
+    stock = StockModel(args, 1)
+    images = stock.load(photo_files(folder, BATCH), training=False)
+    return lambda: stock.features(images), 0
+
+
+def stock_step(args: Namespace, folder: Path, classes: int) -> Workload:
+    stock = StockModel(args, classes)
+    images = stock.load(photo_files(folder, BATCH), training=True)  # untimed, as if workers had it ready
+    optimizer = torch.optim.SGD([stock.context], 0.002, momentum=0.9, weight_decay=5e-4)
+    labels = torch.arange(BATCH, device=stock.device) % classes
+
+    def one_step() -> None:
+        logits = 100 * stock.features(images) @ stock.text().T
+        regions = logits[:, 1:].softmax(dim=-1)
+        background = regions[(regions.topk(max(1, classes // 5)).indices != labels[:, None, None]).all(dim=-1)]
+        loss = (
+            F.cross_entropy(logits[:, 0], labels) + 0.25 * (background * (background + 1e-5).log()).sum(dim=-1).mean()
+        )
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    return one_step, 0
+
+
+def stock_scoring(args: Namespace, folder: Path, classes: int) -> Workload:
+    stock, paths = StockModel(args, classes), photo_files(folder, args.photos)
+
+    @torch.no_grad()
+    def score() -> object:
+        text = stock.text()
+        batches = (stock.features(stock.load(paths[at : at + BATCH], False)) for at in range(0, len(paths), BATCH))
+        best = torch.cat([(features @ text.T).softmax(dim=-1).amax(dim=-1) for features in batches])
+        return best[:, 0] + best[:, 1:].amax(dim=1)
+
+    return score, 0
+
+
+def median_seconds(work: Callable[[], object], repeats: int) -> float:
+    seconds = []
+    for _ in range(1 + repeats):
+        started = time.perf_counter()
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds[1:])
+
+
+def measure(workload: str, args: Namespace, folder: Path, **options: Any) -> dict[str, Any]:
+    work, flops = globals()[workload](args, folder, **options)
+    seconds, device = median_seconds(work, args.repeats), pick_device(args.device)
+    if device.type == "cuda":
+        about, peak = torch.cuda.get_device_name(device), torch.cuda.max_memory_allocated(device)
+    else:
+        about = f"CPU, {torch.get_num_threads()} threads"
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"seconds": seconds, "gb": peak / 1e9, "flops": flops, "about": f"{about}, torch {torch.__version__}"}
