@@ -69,10 +69,7 @@ def unpack(archive: Path, folder: Path, limit: int | None) -> list[str]:
             if len(set(paths)) < len(paths):
                 raise InputError(f"{archive} holds several photos of one name. Unpack it yourself.")
             for member, path in zip(chosen, paths, strict=True):
-                data = tar.extractfile(member).read()  # type: ignore[union-attr]
-                if not (path.exists() and path.read_bytes() == data):
-                    with files.atomic(path, binary=True) as file:
-                        file.write(data)
+                files.write_if_changed(path, tar.extractfile(member).read())  # type: ignore[union-attr]
     except tarfile.TarError as error:
         raise InputError(f"{archive} is damaged ({error}). Download it again.") from None
     return [str(path) for path in paths]

@@ -42,6 +42,12 @@ def prepare_file(path: Path, suffix: str) -> None:
     prepare_folder(path.parent)
 
 
+def write_if_changed(path: Path, data: bytes) -> None:
+    if not (path.exists() and path.read_bytes() == data):
+        with atomic(path, binary=True) as file:
+            file.write(data)
+
+
 def write_lines(path: Path, lines: Iterable[str]) -> None:
     with atomic(path) as file:
         file.writelines(f"{line}\n" for line in lines)

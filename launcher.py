@@ -13,6 +13,7 @@ HERE = Path(__file__).parent
 SCRIPTS = (
     *("build_aux", "train_apt", "eval_glmcm", "report", "predict"),
     *("own_photos", "experiments", "show_regions", "make_demo", "benchmark"),
+    *("train_aplgos", "eval_aplgos", "make_scenes"),
 )
 
 

@@ -22,6 +22,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 if __name__ == "__main__":
     parse_args()  # answer --help and typos before the slow imports
 
+import io
+from functools import cache
+
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 from sklearn.datasets import load_sample_images
@@ -45,35 +48,55 @@ SETS = {  # folder -> its glyphs, and the pictures of each
 }
 
 
-def draw(glyph: str, backgrounds: list[Image.Image], generator: random.Random) -> Image.Image:
-    def colour() -> str:
-        return f"hsv({generator.randrange(360)}, {generator.randint(40, 100)}%, {generator.randint(30, 100)}%)"
+def random_colour(generator: random.Random) -> str:
+    return f"hsv({generator.randrange(360)}, {generator.randint(40, 100)}%, {generator.randint(30, 100)}%)"
 
-    background, size = generator.choice(backgrounds), generator.randint(100, 400)
-    left, top = (generator.randint(0, length - size) for length in background.size)
-    picture = background.crop((left, top, left + size, top + size)).resize((SIDE, SIDE))
+
+@cache
+def sample_photos() -> list[Image.Image]:
+    return [Image.fromarray(pixels) for pixels in load_sample_images().images]
+
+
+def draw_background(generator: random.Random) -> Image.Image:
+    photo, size = generator.choice(sample_photos()), generator.randint(100, 400)
+    left, top = (generator.randint(0, length - size) for length in photo.size)
+    picture = photo.crop((left, top, left + size, top + size)).resize((SIDE, SIDE))
     for _ in range(8):
         x, y = generator.randrange(SIDE), generator.randrange(SIDE)
         end = (x + generator.randint(5, 50), y + generator.randint(5, 50))
-        ImageDraw.Draw(picture).ellipse([(x, y), end], outline=colour(), width=generator.randint(2, 8))
-
-    font = ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), generator.randint(110, 190))
-    layer, centre = Image.new("RGBA", picture.size), (generator.randint(85, 139), generator.randint(85, 139))
-    ImageDraw.Draw(layer).text(centre, glyph, colour(), font, anchor="mm", stroke_width=2, stroke_fill="white")
-    layer = layer.rotate(generator.uniform(-40, 40), Image.Resampling.BICUBIC)
-    picture.paste(layer, mask=layer)
+        ImageDraw.Draw(picture).ellipse([(x, y), end], outline=random_colour(generator), width=generator.randint(2, 8))
     return picture
+
+
+def draw_glyph(
+    picture: Image.Image, glyph: str, size: int, centre: Sequence[int], generator: random.Random
+) -> tuple[int, ...]:
+    """Returns its box."""
+    font = ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
+    layer, at = Image.new("RGBA", picture.size), (centre[0], centre[1])
+    ImageDraw.Draw(layer).text(
+        at, glyph, random_colour(generator), font, "mm", stroke_width=1 + size // 100, stroke_fill="white"
+    )
+    layer = layer.rotate(generator.uniform(-40, 40), Image.Resampling.BICUBIC, center=at)
+    picture.paste(layer, mask=layer)
+    return layer.getbbox() or ()
+
+
+def save_jpeg(picture: Image.Image, path: Path) -> None:
+    buffer = io.BytesIO()
+    picture.save(buffer, "JPEG", quality=92)
+    files.write_if_changed(path, buffer.getvalue())
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    backgrounds = [Image.fromarray(pixels) for pixels in load_sample_images().images]
     for folder, (glyphs, count) in SETS.items():
         for name, glyph in glyphs.items():
             for index in range(count):
-                path = args.output / folder / name / f"synthetic-{index}.jpg"
-                with files.atomic(path, binary=True) as file:
-                    draw(glyph, backgrounds, random.Random(f"{folder} {name} {index}")).save(file, "JPEG", quality=92)
+                generator = random.Random(f"{folder} {name} {index}")
+                picture, centre = draw_background(generator), [generator.randint(85, 139) for _ in "xy"]
+                draw_glyph(picture, glyph, generator.randint(110, 190), centre, generator)
+                save_jpeg(picture, args.output / folder / name / f"synthetic-{index}.jpg")
     print(f"Drew the synthetic demo pictures in {args.output}.")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 import files
 from metrics import roc
@@ -89,3 +90,16 @@ def regions(columns: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], path
             axis.set_title(title, fontsize="medium")
             axis.axis("off")
     save(figure, path, "png" if path.suffix.lower() == ".png" else "jpeg")
+
+
+def boxes(pictures: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], classes: Sequence[str], path: Path) -> None:
+    """Each photo with its detections: green with their class if `known`, else red."""
+    figure, axes = panels(len(pictures))
+    for axis, (pixels, found) in zip(axes, pictures, strict=True):
+        axis.imshow(pixels)
+        axis.axis("off")
+        for (left, top, right, bottom), label, known in zip(found["box"], found["label"], found["known"], strict=True):
+            colour, name = ("limegreen", classes[label]) if known else ("red", "unknown")
+            axis.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, color=colour, linewidth=2))
+            axis.text(left, top, name, va="top", fontsize="small", bbox={"color": colour, "pad": 1})
+    save(figure, path)

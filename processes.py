@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, TypeVar
 
 import torch
@@ -58,11 +59,29 @@ def gather_rows(rows: Tensor, lengths: list[int]) -> Tensor:
     return torch.cat([share[:length] for share, length in zip(shares, lengths, strict=True)])
 
 
-def share_gradients(module: torch.nn.Module) -> None:
-    """Every process computes the whole gradient; taking the first's keeps their rounding from drifting apart."""
+def from_first(tensor: Tensor) -> Tensor:
+    """The first process's values, in place."""
     if count() > 1:
-        for gradient in [parameter.grad for parameter in module.parameters() if parameter.grad is not None]:
-            distributed.broadcast(gradient, src=0)
+        distributed.broadcast(tensor, src=0)
+    return tensor
+
+
+def share_gradients(module: torch.nn.Module) -> None:
+    """Where every process computes the whole gradient: taking the first's keeps their rounding from drifting apart."""
+    for parameter in module.parameters():
+        if parameter.grad is not None:
+            from_first(parameter.grad)
+
+
+def add_gradients(parameters: Sequence[Tensor]) -> None:
+    """Where every process computes a part of the gradient. A parameter that none of them used keeps no gradient."""
+    if count() > 1:
+        anywhere = map(any, zip(*gather([parameter.grad is not None for parameter in parameters]), strict=True))
+        used = list(compress(parameters, anywhere))
+        total = torch.cat([(torch.zeros_like(each) if each.grad is None else each.grad).flatten() for each in used])
+        distributed.all_reduce(total)
+        for parameter, gradient in zip(used, total.split([each.numel() for each in used]), strict=True):
+            parameter.grad = gradient.view(parameter.shape)
 
 
 def on_first(function: Callable[[], T]) -> T:

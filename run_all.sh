@@ -8,11 +8,14 @@
 #   bash run_all.sh PRESET ...         apt, main, table1 to table5, fig4a, fig4b, fig5, fig5c or fig5d,
 #                                      on the paper's data or your folders (experiments.py --help)
 #   bash run_all.sh fig6 ...           ALK's foreground on your photos, Figs. 2 and 6 (show_regions.py --help)
+#   bash run_all.sh aplgos-demo        the object detectors APLGOS, VOS and plain on synthetic scenes, on a CPU
+#   bash run_all.sh aplgos-voc         the same on the PASCAL VOC benchmark in DATA (docs/aplgos.md)
 #   bash run_all.sh benchmark ...      speed beside stock CLIP (benchmark.py --help)
 #   bash run_all.sh setup              only make the environment
 #
 # OUTPUT  where results go (default: ./output)
 # DATA    the paper's data root, in place of --data
+# SEEDS   of the aplgos commands (default: 1 for the demo, "1 2 3" for VOC)
 # PYTHON  an interpreter that has the dependencies (default: make and use .venv beside this file)
 set -euo pipefail
 
@@ -63,6 +66,44 @@ experiment() {
     stage experiments "$1" --output "$output/experiments" ${data[@]+"${data[@]}"} "${@:2}"
 }
 
+object_detectors() {  # OUT SEEDS, with the arrays training and tests
+    local runs=() method seed
+    for seed in $2; do
+        for method in plain vos aplgos; do
+            runs+=("$1/$method-seed$seed")
+            stage train_aplgos "${training[@]}" --method "$method" --seed "$seed" --output "$1/$method-seed$seed"
+        done
+    done
+    stage eval_aplgos "${runs[@]}" "${tests[@]}" --output "$1/results"
+}
+
+aplgos_demo() {  # flags go to train_aplgos.py
+    local data=$output/scenes/data
+    local tests=(--id "$data/test.json" --ood "$data/unknown")
+    local training=(
+        --train "$data/train.json" --trunk resnet18.a1_in1k --size 128 --fpn-width 64 --head-width 256
+        --proposals 64 --rois 32 --batch-size 8 --steps 450 --warmup-steps 50 --detector-steps 150 --prompt-steps 100
+        --queue 200 --prompt-queue 50 "$@"
+    )
+    stage make_scenes --output "$data"
+    object_detectors "$output/scenes" "${SEEDS:-1}"
+}
+
+aplgos_voc() {  # flags go to train_aplgos.py
+    local voc=${DATA:?set DATA to the folder that holds VOC_0712_converted, COCO and OpenImages}/VOC_0712_converted
+    local coco=$DATA/COCO open_images=$DATA/OpenImages/ood_classes_rm_overlap path
+    local training=(--train "$voc/voc0712_train_all.json" "$voc/JPEGImages" "$@")
+    local tests=(
+        --id "$voc/val_coco_format.json" "$voc/JPEGImages"
+        --ood "$coco/annotations/instances_val2017_ood_rm_overlap.json" "$coco/val2017"
+        --ood "$open_images/COCO-Format/val_coco_format.json" "$open_images/images"
+    )
+    for path in "${tests[@]}"; do
+        [[ $path == --* || -e $path ]] || { echo "error: $path is missing. See docs/aplgos.md." >&2; exit 1; }
+    done
+    object_detectors "$output/voc" "${SEEDS:-1 2 3}"
+}
+
 usage() { sed -n '2,/^set /s/^# \{0,1\}//p' "${BASH_SOURCE[0]}"; }
 
 case $command in
@@ -71,6 +112,8 @@ case $command in
     test) setup; cd "$here"; "$PYTHON" -m pytest "$@" ;;
     photos) stage own_photos --output "$output/photos" "$@" ;;
     fig2 | fig6) stage show_regions --output "$output/$command.png" "$@" ;;
+    aplgos-demo) aplgos_demo "$@" ;;
+    aplgos-voc) aplgos_voc "$@" ;;
     benchmark) stage benchmark "$@" ;;
     imagenet) experiment apt "$@" ;;
     apt | main | table* | fig*) experiment "$command" "$@" ;;

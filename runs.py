@@ -18,7 +18,8 @@ from cli import InputError, first_few
 from foreign_tensors import read_tensors
 
 FORMAT = 1
-SETTINGS, PROMPT, PROGRESS, LOG = "run.json", "prompt.pt", "progress.pt", "log.jsonl"
+SETTINGS, PROGRESS, LOG = "run.json", "progress.pt", "log.jsonl"
+PROMPT, DETECTOR = "prompt.pt", "detector.pt"  # a finished run has one of them
 
 
 @dataclass
@@ -53,7 +54,7 @@ def load(path: Path) -> dict[str, Any]:
     except OSError:
         raise
     except Exception:  # a damaged pickle can raise anything
-        raise InputError(f"{path} is damaged, or is not from train_apt.py. Restore it, or train again.") from None
+        raise InputError(f"{path} is damaged, or is not a file of this program. Restore it, or train again.") from None
     check_format(path, contents.pop("format"))
     return contents
 
@@ -92,7 +93,7 @@ def read_dassl_checkpoint(path: Path) -> tuple[Tensor, Tensor | None]:
 def claim(folder: Path, settings: dict[str, Any], photo_lists: dict[str, list[str]]) -> bool:
     """Start a run in `folder`, or check that the run in it is this one. True if it has already finished."""
     files.prepare_folder(folder)
-    finished = (folder / PROMPT).exists()
+    finished = (folder / PROMPT).exists() or (folder / DETECTOR).exists()
     if (folder / SETTINGS).exists():
         stored = files.read_json(folder / SETTINGS)
         check_format(folder / SETTINGS, stored.get("format"))
@@ -121,6 +122,6 @@ def write_log(folder: Path, log: list[dict[str, float]]) -> None:
     files.write_lines(folder / LOG, map(json.dumps, log))
 
 
-def finish(folder: Path, run: Run) -> None:
-    save(folder / PROMPT, vars(run))
-    (folder / PROGRESS).unlink(missing_ok=True)
+def finish(path: Path, contents: dict[str, Any]) -> None:
+    save(path, contents)
+    path.with_name(PROGRESS).unlink(missing_ok=True)

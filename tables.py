@@ -11,7 +11,7 @@ LEGEND = "FPR95 / AUROC in percent, with ID as the positive class; mean ± sampl
 TITLES = {
     **{"sct": "SCT", "locoop": "LoCoOp", "coop": "CoOp", "idlike": "IDLike"},
     **{"apt": "APT", "foreground": "Fore", "oe": "OE", "energy": "EnergyOE", "mcm": "MCM", "glmcm": "GL-MCM"},
-    "negwords": "NegWords",
+    **{"negwords": "NegWords", "aplgos": "APLGOS", "vos": "VOS"},
 }
 LATEX_SPECIALS = {character: f"\\{character}" for character in "&%$#_{}"} | {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"},
@@ -37,7 +37,7 @@ def method_names(detectors: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
     """A name for each (run, flags), which two runs share exactly when they differ in nothing but the seed."""
 
     def base(name: str, flags: dict[str, Any]) -> str:
-        parts = [flags["method"], *([flags["aux_loss"]] if flags["aux"] else [])] if flags else []
+        parts = [flags["method"], *([flags["aux_loss"]] if flags.get("aux") else [])] if flags else []
         return "+".join(TITLES.get(part, part) for part in parts) or name
 
     names = []
@@ -83,10 +83,11 @@ def mean_and_deviation(values: Sequence[float]) -> tuple[float | None, float | N
     return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
 
 
-def _cells(table: Sequence[Row]) -> list[list[str]]:
-    def figure(values: Sequence[float], digits: int = 1) -> str:
-        return "±".join(f"{number:.{digits}f}" for number in mean_and_deviation(values) if number is not None)
+def figure(values: Sequence[float], digits: int = 1) -> str:
+    return "±".join(f"{number:.{digits}f}" for number in mean_and_deviation(values) if number is not None)
 
+
+def _cells(table: Sequence[Row]) -> list[list[str]]:
     sets = list(table[0].values)
     cells = [["Method", "Score", "Runs", *sets, "Accuracy"]]
     for row in table:

@@ -48,6 +48,7 @@ class TextEncoder:
         self.positions: Tensor = model.positional_embedding
         self.blocks = [Block(block, dtype) for block in model.transformer.resblocks]
         self.ln_final = model.ln_final
+        self.width: int = model.text_projection.shape[1]
         self.project = FrozenLinear(model.text_projection.T, None, dtype)
 
     def pack(self, sentences: Sequence[list[int]]) -> Packed:

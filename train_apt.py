@@ -284,7 +284,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     state = {name: vectors.cpu() for name, vectors in prompt.state_dict().items()}
     words = fit_negative_words(prompt, source, data, excluded_words)
     run = runs.Run(backbone.name, backbone.digest, data.labels, data.names, options, state, flags, data.digests, words)
-    processes.on_first(lambda: runs.finish(args.output, run))
+    processes.on_first(lambda: runs.finish(args.output / runs.PROMPT, vars(run)))
     print(f"Wrote {args.output / runs.PROMPT}; {sum(processes.gather(source.encoded))} views were encoded.")
 
 

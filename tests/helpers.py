@@ -89,3 +89,10 @@ def read_log(run):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def torchrun(script, *flags):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    arguments = [*launcher, "--local-addr=127.0.0.1", "--", ROOT / script, *flags]
+    subprocess.run(list(map(str, arguments)), env=environment, check=True, timeout=300)

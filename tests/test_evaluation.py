@@ -114,7 +114,7 @@ def test_dassl_checkpoints_are_scored_and_run_no_code(run, stock, test_sets, mod
     assert [row["glmcm"] for row in theirs] == [row["glmcm"] for row in ours]
     with pytest.raises(InputError, match="another backbone"):
         evaluate(tmp_path / "theirs", checkpoint, *test_sets, "--backbone", other_weights)
-    with pytest.raises(InputError, match="not from train_apt.py"):
+    with pytest.raises(InputError, match="not a file of this program"):
         runs.load(checkpoint)
     assert not (tmp_path / "ran").exists()
 

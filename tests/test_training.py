@@ -3,13 +3,23 @@ import os
 import resource
 import shutil
 import subprocess
-import sys
 import time
 from collections import Counter
 
 import pytest
 import torch
-from helpers import ROOT, call, command, context_of, launch, needs_cuda, read_csv, read_json, read_log, snapshot
+from helpers import (
+    call,
+    command,
+    context_of,
+    launch,
+    needs_cuda,
+    read_csv,
+    read_json,
+    read_log,
+    snapshot,
+    torchrun,
+)
 
 import eval_glmcm
 import losses
@@ -182,13 +192,6 @@ def test_a_full_disk_loses_nothing(training, run, tmp_path):
     assert not [name for name in os.listdir(tmp_path / "run") if name.endswith((".tmp", ".pt"))]
     call(train_apt, *same)
     assert torch.equal(context_of(tmp_path / "run"), context_of(run))
-
-
-def torchrun(script, *flags):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    arguments = [*launcher, "--local-addr=127.0.0.1", "--", ROOT / script, *flags]
-    subprocess.run(list(map(str, arguments)), env=environment, check=True, timeout=300)
 
 
 def test_two_processes_give_the_single_process_prompt_and_scores(training, run, data, test_sets, model, tmp_path):

@@ -1,0 +1,146 @@
+"""APLGOS, VOS and the plain detector: the terms of each training phase, and the score of a box.
+
+APLGOS is reconstructed from its supplement. docs/aplgos.md separates what that fixes from what we chose.
+"""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import processes
+from box_detector import BoxDetector, Regions
+from region_prompts import RegionPrompts
+from virtual_outliers import ClassQueues, draw_tails, fit_gaussians
+
+NOISE_STD = 0.01  # of the learnable noise at the start; a prompt embedding has length 1
+
+
+class OodDetector(nn.Module):
+    """All that scoring needs. CLIP and the queues belong to training alone."""
+
+    class_prompts: Tensor
+    virtual_prompts: Tensor
+
+    def __init__(self, args: Namespace, n_classes: int, text_width: int, trunk_weights: str = "none") -> None:
+        super().__init__()
+        self.method, self.temperature = args.method, args.temperature
+        self.boxes = BoxDetector(args, n_classes, trunk_weights)
+        if self.method == "vos":
+            self.energy_weights = nn.Parameter(torch.rand(n_classes))
+            self.decision = nn.Linear(1, 2)
+        elif self.method == "aplgos":
+            self.project = nn.Linear(args.head_width, text_width)
+            self.decision = nn.Linear(2, 1)
+            nn.init.constant_(self.decision.weight, 0.1)  # more energy and better alignment both speak for ID
+            self.register_buffer("class_prompts", torch.zeros(n_classes, text_width))
+            self.register_buffer("virtual_prompts", torch.zeros(n_classes * args.outliers, text_width))
+
+    def similarity(self, features: Tensor, prompts: Tensor) -> Tensor:
+        """S of Algorithm 1: [regions, prompts]."""
+        return F.normalize(self.project(features), dim=-1) @ F.normalize(prompts, dim=-1).T / self.temperature
+
+    def alignment_margin(self, features: Tensor, virtual_prompts: Tensor) -> Tensor:
+        """Log odds of the class prompts against the virtual ones, which together are one background class."""
+        known, unknown = (
+            self.similarity(features, prompts).logsumexp(dim=1) for prompts in (self.class_prompts, virtual_prompts)
+        )
+        return known - unknown
+
+    def decide(self, features: Tensor, virtual_prompts: Tensor) -> Tensor:
+        """The decision module: log odds that each region is ID."""
+        energy = self.boxes.class_logits(features).logsumexp(dim=1)
+        return self.decision(torch.stack([energy, self.alignment_margin(features, virtual_prompts)], dim=1))[:, 0]
+
+    def score(self, features: Tensor) -> Tensor:
+        """Higher means more in-distribution. VOS scores with the plain energy too, not with what it learned."""
+        if self.method == "aplgos":
+            return self.decide(features, self.virtual_prompts)
+        return self.boxes.class_logits(features).logsumexp(dim=1)
+
+
+class Objective(nn.Module):
+    """Eq. 1 of the supplement by phase (Tables S1 and S4), with the state that training keeps."""
+
+    phase: Tensor
+
+    def __init__(self, args: Namespace, detector: OodDetector, n_classes: int, prompts: RegionPrompts | None) -> None:
+        super().__init__()
+        self.args, self.detector, self.prompts = args, detector, prompts
+        self.register_buffer("phase", torch.tensor(1))
+        self.region_queues = ClassQueues(n_classes, args.queue, args.head_width + 4)  # Q_I, each with its box
+        if prompts:
+            self.prompt_queues = ClassQueues(n_classes, args.prompt_queue, prompts.encoder.width)  # Q_T
+            self.noise = nn.Parameter(NOISE_STD * torch.randn(args.prompt_queue, prompts.encoder.width))
+
+    def advance(self, step: int) -> None:
+        """Phase I lasts until the region queues are full; phase II, which VOS has not, for a number of steps."""
+        args = self.args
+        if (
+            self.phase == 1
+            and args.method != "plain"
+            and step >= args.detector_steps
+            and not self.region_queues.short_classes()
+        ):
+            self.phase.fill_(2 if self.prompts else 3)
+        elif self.phase == 2 and self.prompt_queues.seen[0] >= args.prompt_steps:
+            self.phase.fill_(3)
+
+    def forward(self, photos: list[Tensor], targets: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+        terms, regions = self.detector.boxes.losses(photos, list(targets))
+        lengths = processes.gather(len(regions.labels))
+        rows = torch.cat([regions.features.detach(), regions.boxes], dim=1)
+        self.region_queues.push(processes.gather_rows(rows, lengths), processes.gather_rows(regions.labels, lengths))
+        if self.phase == 2:
+            terms |= self.align_known(regions)
+        elif self.phase == 3:
+            terms |= self.align_unknown(regions) if self.prompts else self.vos(regions)
+        return terms
+
+    def align_known(self, regions: Regions) -> dict[str, Tensor]:
+        """Phase II: one prompt for a queued region of each class; the batch's regions learn to pick their class's."""
+        assert self.prompts
+        queued = self.region_queues.vectors
+        classes = torch.arange(len(queued), device=queued.device)
+        features, boxes = queued[classes, torch.randint_like(classes, queued.shape[1])].split(
+            [queued.shape[2] - 4, 4], dim=1
+        )
+        prompts, location = self.prompts(features, boxes)
+        self.prompt_queues.push(processes.from_first(prompts.detach()), classes)
+        alignment = F.cross_entropy(
+            self.detector.similarity(regions.features, prompts), regions.labels, reduction="none"
+        )
+        return {"align_id": self.args.align_weight * mean(alignment), "loc_id": self.args.location_weight * location}
+
+    def virtual_regions(self) -> Tensor:
+        gaussians = fit_gaussians(self.region_queues.vectors[:, :, :-4], self.args.ridge)
+        return draw_tails(*gaussians, self.args.draws, self.args.outliers).flatten(0, 1)
+
+    def align_unknown(self, regions: Regions) -> dict[str, Tensor]:
+        """Phase III: virtual regions learn to pick the virtual prompts, and the decision module to tell them apart."""
+        args, detector, virtual = self.args, self.detector, self.virtual_regions()
+        means, covariance = fit_gaussians(self.prompt_queues.vectors, args.ridge, args.noise_weight * self.noise)
+        prompts = draw_tails(means, covariance, args.draws, args.outliers).flatten(0, 1)
+        detector.class_prompts.copy_(means)
+        detector.virtual_prompts.copy_(prompts.detach())
+        alignment = mean(F.softplus(detector.alignment_margin(virtual, prompts)))  # cross-entropy for the background
+        decision = mean(F.softplus(-detector.decide(regions.features, prompts))) + mean(
+            F.softplus(detector.decide(virtual, prompts))
+        )
+        return {
+            "align_ood": args.align_weight / args.align_ratio * alignment,
+            "decision": args.decision_weight * decision / 2,
+        }
+
+    def vos(self, regions: Regions) -> dict[str, Tensor]:
+        logits = self.detector.boxes.class_logits(torch.cat([regions.features, self.virtual_regions()]))
+        energy = (logits + self.detector.energy_weights.clamp(min=1e-12).log()).logsumexp(dim=1, keepdim=True)
+        is_real = torch.arange(len(energy), device=energy.device) < len(regions.features)
+        return {"decision": self.args.decision_weight * F.cross_entropy(self.detector.decision(energy), is_real.long())}
+
+
+def mean(values: Tensor) -> Tensor:
+    """0 for a batch with no foreground."""
+    return values.sum() / max(len(values), 1)

@@ -1,0 +1,240 @@
+"""Train an OOD object detector: APLGOS, VOS or plain Faster R-CNN. The detector's defaults are VOS's for PASCAL VOC.
+
+    python train_aplgos.py --train VOC2007/ImageSets/Main/trainval.txt --train VOC2012 --output output/aplgos
+    python train_aplgos.py --train train.json images --method vos --output output/vos
+
+The same command resumes a run that was stopped, and skips one that finished.
+"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import cli
+from cli import InputError, first_few, natural_int, positive_float, positive_int, weight
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = cli.new_parser(__doc__)
+    add = parser.add_argument_group("data and method").add_argument
+    add("--train", type=Path, nargs="+", action="append", required=True, metavar="PATH", help="annotations [photos]")
+    add("--classes", type=Path, metavar="FILE", help="one name a line (default: the JSON's, or VOC's twenty)")
+    add("--output", type=Path, required=True, metavar="RUN", help="the run's folder")
+    add("--method", choices=["aplgos", "vos", "plain"], default="aplgos", help="plain scores with the energy")
+    add("--seed", type=natural_int, default=1, help="of everything random")
+
+    add = parser.add_argument_group("detector").add_argument
+    add("--trunk", default="resnet50.a1_in1k", help="a timm model, such as regnetx_040.pycls_in1k")
+    add("--trunk-weights", default="hub", metavar="FILE", help="its ImageNet weights: hub, none or a file")
+    add("--size", type=positive_int, default=800, help="short side in testing; training draws from 60%% of it up")
+    add("--fpn-width", type=positive_int, default=256, help="channels of the feature pyramid")
+    add("--head-width", type=positive_int, default=1024, help="width of a region's feature")
+    add("--proposals", type=positive_int, default=1000, help="kept for each photo")
+    add("--rois", type=positive_int, default=512, help="proposals of a photo that are trained on")
+
+    add = parser.add_argument_group("phases and virtual outliers").add_argument
+    add("--detector-steps", type=natural_int, default=12_000, help="least length of phase I")
+    add("--prompt-steps", type=positive_int, default=2000, help="length of phase II; phase III takes the rest")
+    add("--queue", type=positive_int, default=1000, help="regions kept of each class")
+    add("--prompt-queue", type=positive_int, default=500, help="prompts kept of each class")
+    add("--draws", type=positive_int, default=10_000, help="draws from a class's Gaussian ...")
+    add("--outliers", type=positive_int, default=1, help="... and how many of lowest density are kept")
+    add("--ridge", type=positive_float, default=1e-4, help="beta: added to the covariance's diagonal")
+    add("--noise-weight", type=weight, default=1.0, help="alpha: scale of the learnable noise")
+
+    add = parser.add_argument_group("prompts and losses").add_argument
+    add("--sentences", type=Path, metavar="FILE", help="descriptions to start from, one a line (default: ours)")
+    add("--location", choices=["implicit", "explicit"], default="implicit", help="the variants of Table S3")
+    add("--temperature", type=positive_float, default=0.07, help="exp(omega), of the similarity")
+    add("--align-weight", type=weight, default=0.2, help="gamma 1: weight of the ID alignment")
+    add("--align-ratio", type=positive_float, default=2.0, help="gamma 1 over gamma 2, that of the OOD alignment")
+    add("--location-weight", type=weight, default=0.1, help="gamma 3: weight of the coordinate loss")
+    add("--decision-weight", type=weight, default=0.1, help="weight of the loss of real against virtual regions")
+
+    add = parser.add_argument_group("SGD, with the rate cut tenfold after 2/3 and 8/9 of the steps").add_argument
+    add("--steps", type=positive_int, default=18_000, help="in all")
+    add("--batch-size", type=positive_int, default=16, help="photos in a step, over all processes")
+    add("--lr", type=positive_float, default=0.02, help="after the warm-up")
+    add("--warmup-steps", type=positive_int, default=100, help="over which the rate rises")
+    add("--weight-decay", type=weight, default=1e-4, help="W of Eq. 1")
+    add("--max-norm", type=positive_float, default=10.0, help="the gradient is clipped to this")
+    add("--save-every", type=positive_int, default=200, help="steps between log lines and checkpoints")
+    add("--backbone", help="the CLIP whose text encoder is used: a name or a file (default: ViT-B/16)")
+    add("--device", help="cpu, cuda or cuda:N (default: cuda where present)")
+    args = parser.parse_args(argv)
+    before_phase_3 = {"plain": 0, "vos": args.detector_steps, "aplgos": args.detector_steps + args.prompt_steps}
+    if args.steps <= before_phase_3[args.method]:
+        parser.error("--steps leaves no room for phase III: raise it, or lower --detector-steps and --prompt-steps")
+    if args.method == "aplgos" and args.prompt_queue > args.prompt_steps:
+        parser.error("--prompt-queue must be at most --prompt-steps, as a step adds one prompt to it")
+    if args.outliers > args.draws:
+        parser.error("--outliers must be at most --draws")
+    return args
+
+
+if __name__ == "__main__":
+    parse_args()  # answer --help and typos before the slow imports
+
+import hashlib
+import os
+import random
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+import processes
+import runs
+from aplgos import Objective, OodDetector
+from backbone import load_backbone, pick_device
+from class_names import read_lines
+from detection_data import Scene, label_scenes, read_scenes, training_example
+from features import progress_is_off
+from region_prompts import SENTENCES, RegionPrompts
+from schedule import shuffled
+
+NOT_SETTINGS = ("output", "device", "save_every", "train", "classes", "sentences", "backbone")
+
+
+def learning_rate(args: argparse.Namespace, step: int) -> float:
+    cuts = (3 * step >= 2 * args.steps) + (9 * step >= 8 * args.steps)
+    return args.lr * min(1, (step + 1) / args.warmup_steps) * 0.1**cuts
+
+
+def batches(
+    args: argparse.Namespace, scenes: list[Scene], steps: range
+) -> Iterator[list[tuple[Tensor, dict[str, Tensor]]]]:
+    """This process's share of each step's photos, decoded a step ahead."""
+
+    def load(draw: int) -> tuple[Tensor, dict[str, Tensor]]:
+        lap, at = divmod(draw, len(scenes))
+        scene = scenes[shuffled(len(scenes), f"scenes {args.seed} {lap}")[at]]
+        return training_example(scene, flip=random.Random(f"{args.seed} {draw}").random() < 0.5)
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as readers:
+        size = args.batch_size
+        started = (readers.map(load, processes.my_share(range(step * size, (step + 1) * size))) for step in steps)
+        current = next(started, None)
+        while current:
+            following = next(started, None)
+            yield list(current)
+            current = following
+
+
+def train(args: argparse.Namespace, objective: Objective, scenes: list[Scene], device: torch.device) -> None:
+    parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.SGD(parameters, args.lr, momentum=0.9, weight_decay=args.weight_decay)
+    progress, log = args.output / runs.PROGRESS, []
+    if saved := processes.on_first(lambda: progress.exists() and runs.load(progress)):
+        objective.load_state_dict(saved["objective"])
+        optimizer.load_state_dict(saved["optimizer"])
+        log = saved["log"]
+        print(f"Resuming after step {log[-1]['step']}.")
+
+    def save_progress() -> None:
+        runs.write_log(args.output, log)
+        runs.save(progress, {"objective": objective.state_dict(), "optimizer": optimizer.state_dict(), "log": log})
+
+    steps = range(log[-1]["step"] if log else 0, args.steps)
+    recent: dict[str, list[float]] = {}
+    objective.train()
+    with tqdm(initial=steps.start, total=steps.stop, unit="step", disable=progress_is_off()) as bar:
+        for step, examples in zip(steps, batches(args, scenes, steps), strict=True):
+            torch.manual_seed(hash((args.seed, step, processes.rank())))  # so that resuming needs no random state
+            optimizer.param_groups[0]["lr"] = learning_rate(args, step)
+            objective.advance(step)
+            targets = [{name: values.to(device) for name, values in target.items()} for _, target in examples]
+            terms = objective([photo.to(device) for photo, _ in examples], targets)
+            optimizer.zero_grad()
+            (torch.stack(list(terms.values())).sum() * len(examples) / args.batch_size).backward()
+            processes.add_gradients(parameters)
+            if not torch.nn.utils.clip_grad_norm_(parameters, args.max_norm).isfinite():
+                raise InputError(f"the loss is not finite at step {step + 1}. Lower --lr, or raise --warmup-steps.")
+            optimizer.step()
+
+            for name, value in terms.items():
+                recent.setdefault(name, []).append(value.item())
+            if (step + 1) % args.save_every == 0 or step + 1 == args.steps:
+                means = {name: sum(values) / len(values) for name, values in recent.items()}
+                log.append({"step": step + 1, "phase": int(objective.phase), **means})
+                processes.on_first(save_progress)
+                recent = {}
+            bar.set_postfix(phase=int(objective.phase), cls=f"{terms['cls'].item():.3f}", refresh=False)
+            bar.update()
+
+
+def read_data(args: argparse.Namespace) -> tuple[list[Scene], list[str]]:
+    sets = [read_scenes(paths) for paths in args.train]
+    scenes = [scene for members, _ in sets for scene in members]
+    listed = (
+        [line for _, line in read_lines(args.classes)]
+        if args.classes
+        else [name for _, names in sets for name in names]
+    )
+    classes = list(dict.fromkeys(listed))
+    label_scenes(scenes, classes)
+    counts = Counter(
+        label for scene in scenes for label, crowd in zip(scene.labels, scene.crowds, strict=True) if not crowd
+    )
+    if absent := [name for label, name in enumerate(classes) if not counts[label]]:
+        raise InputError(f"--train has no box of {first_few(absent)}. List the other classes with --classes.")
+    if not classes:
+        raise InputError("--train has no classes. Give annotations with boxes.")
+    return scenes, classes
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    processes.start()
+    if args.batch_size < processes.count():
+        raise InputError(f"--batch-size must be at least the number of processes, {processes.count()}.")
+    scenes, classes = read_data(args)
+    sentences = [line for _, line in read_lines(args.sentences)] if args.sentences else list(SENTENCES)
+    if not sentences:
+        raise InputError(f"--sentences {args.sentences} is empty. Give one description a line.")
+
+    device = pick_device(args.device)
+    clip = load_backbone(args.backbone, args.device, "float32") if args.method == "aplgos" else None
+    torch.manual_seed(args.seed)
+    text_width = clip.text.width if clip else 0
+    detector = OodDetector(args, len(classes), text_width, args.trunk_weights)
+    prompts = (
+        RegionPrompts(clip.text, classes, sentences, args.head_width, args.location == "explicit") if clip else None
+    )
+    objective = Objective(args, detector, len(classes), prompts).to(device)
+
+    flags = {name: value for name, value in vars(args).items() if name not in NOT_SETTINGS}
+    annotations = hashlib.sha256(
+        repr([(os.path.getsize(s.path), s.boxes, s.labels) for s in scenes]).encode()
+    ).hexdigest()
+    settings = {
+        "flags": flags,
+        "classes": classes,
+        "sentences": sentences,
+        "annotations": annotations,
+        "backbone_weights": clip and clip.digest,
+    }
+    if processes.on_first(
+        lambda: runs.claim(args.output, settings, {"train_photos.txt": [os.path.abspath(s.path) for s in scenes]})
+    ):
+        print(f"{args.output} has already finished with these flags.")
+        return
+
+    print(f"{args.output}: {len(classes)} classes, {len(scenes)} photos, on {device}")
+    train(args, objective, scenes, device)
+    if args.method != "plain" and objective.phase < 3:
+        short = first_few([classes[label] for label in objective.region_queues.short_classes()])
+        raise InputError(
+            f"phase III never began, as the queues filled too slowly ({short or 'but did fill'}). Lower --queue."
+        )
+    state = {name: tensor.cpu() for name, tensor in detector.state_dict().items()}
+    contents = {"flags": flags, "classes": classes, "text_width": text_width, "state": state}
+    processes.on_first(lambda: runs.finish(args.output / runs.DETECTOR, contents))
+    print(f"Wrote {args.output / runs.DETECTOR}.")
+
+
+if __name__ == "__main__":
+    cli.run(main)
