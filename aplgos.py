@@ -33,8 +33,7 @@ class OodDetector(nn.Module):
             self.decision = nn.Linear(1, 2)
         elif self.method == "aplgos":
             self.project = nn.Linear(args.head_width, text_width)
-            self.decision = nn.Linear(2, 1)
-            nn.init.constant_(self.decision.weight, 0.1)  # more energy and better alignment both speak for ID
+            self.decision_bias = nn.Parameter(torch.zeros(()))
             self.register_buffer("class_prompts", torch.zeros(n_classes, text_width))
             self.register_buffer("virtual_prompts", torch.zeros(n_classes * args.outliers, text_width))
 
@@ -50,9 +49,12 @@ class OodDetector(nn.Module):
         return known - unknown
 
     def decide(self, features: Tensor, virtual_prompts: Tensor) -> Tensor:
-        """The decision module: log odds that each region is ID."""
+        """The decision module: log odds that each region is ID.
+
+        The weights are fixed. Virtual regions have about the energy of real ones, so a learned one can change sign.
+        """
         energy = self.boxes.class_logits(features).logsumexp(dim=1)
-        return self.decision(torch.stack([energy, self.alignment_margin(features, virtual_prompts)], dim=1))[:, 0]
+        return energy + self.alignment_margin(features, virtual_prompts) + self.decision_bias
 
     def score(self, features: Tensor) -> Tensor:
         """Higher means more in-distribution. VOS scores with the plain energy too, not with what it learned."""
@@ -123,6 +125,10 @@ class Objective(nn.Module):
         args, detector, virtual = self.args, self.detector, self.virtual_regions()
         means, covariance = fit_gaussians(self.prompt_queues.vectors, args.ridge, args.noise_weight * self.noise)
         prompts = draw_tails(means, covariance, args.draws, args.outliers).flatten(0, 1)
+        if not detector.class_prompts.any():  # the first step: centre the decision on what phase II has learned
+            detector.decision_bias.data -= processes.from_first(
+                detector.boxes.class_logits(virtual).logsumexp(dim=1).mean().detach()
+            )
         detector.class_prompts.copy_(means)
         detector.virtual_prompts.copy_(prompts.detach())
         alignment = mean(F.softplus(detector.alignment_margin(virtual, prompts)))  # cross-entropy for the background

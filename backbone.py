@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import warnings
 import zlib
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,9 +11,7 @@ from typing import Any
 import huggingface_hub
 import safetensors.torch
 import torch
-
-with warnings.catch_warnings(action="ignore"):  # clip-anytorch warns about its own use of pkg_resources
-    from clip.model import build_model
+from clip.model import build_model
 
 from cli import DEFAULT_BACKBONE, InputError
 from foreign_tensors import read_tensors

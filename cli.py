@@ -3,10 +3,13 @@
 import argparse
 import math
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 DEFAULT_BACKBONE = "ViT-B/16"
+
+warnings.filterwarnings("ignore", "pkg_resources is deprecated")  # clip-anytorch's own import
 
 
 class InputError(Exception):

@@ -3,7 +3,6 @@ import pytest
 from helpers import CLASSES, call, draw_classes, random_clip
 from safetensors.torch import save_file
 
-import backbone  # noqa: F401 (imports clip without its warning)
 import train_apt
 from backbone import load_backbone
 

@@ -108,7 +108,10 @@ FEATURES, IMPLICIT = {"trunk", "fpn", "box_head"}, {"descriptions", "locations",
         (
             "--method aplgos",
             3,
-            {"align_ood": {"project", "noise"}, "decision": {"decision", "project", "noise", "cls_score", *FEATURES}},
+            {
+                "align_ood": {"project", "noise"},
+                "decision": {"decision_bias", "project", "noise", "cls_score", *FEATURES},
+            },
         ),
         ("--method vos", 3, {"decision": {"decision", "energy_weights", "cls_score", *FEATURES}}),
     ],
