@@ -18,11 +18,11 @@ from vocabulary import word_features
 # Chosen on validation tasks that share no photo with the test sets. All but the first two multiply logits.
 SAME_MEANING = 0.98  # a word above this cosine to a class's name is that name
 NEIGHBOURS = 50
-PROTOTYPE = 0.05
-CROWDING = 0.15
-HANDICAP = 0.2
-SYNONYM = 1.3
-WORDS = 1.3
+PROTOTYPE = 0.08
+CROWDING = 0.13
+HANDICAP = 0.13
+SYNONYM = 1.2
+WORDS = 0.85
 CONFIDENCE = 1.5
 PER_DOUBLING = 0.8
 
