@@ -41,8 +41,9 @@ def synonyms(label: str) -> list[str]:
 
 
 def read_class_names(file: Path, labels: Sequence[str] = ()) -> dict[str, str]:
-    """Folder -> name, from lines of a folder, a tab or space, and the name. A folder alone names itself."""
+    """Folder -> name, from lines of a folder, a tab or space, and the name. Any other line names itself."""
     spaced = sorted((label for label in labels if " " in label), key=len, reverse=True)
+    known = set(labels)
     names: dict[str, str] = {}
     for number, line in read_lines(file):
         line = unicodedata.normalize("NFC", line)
@@ -50,8 +51,10 @@ def read_class_names(file: Path, labels: Sequence[str] = ()) -> dict[str, str]:
             label = line.partition("\t")[0].strip()
         else:
             label = next((label for label in spaced if f"{line} ".startswith(f"{label} ")), line.split()[0])
+            if not (label in known or label.isdigit() or WNID.fullmatch(label)):
+                label = line  # "golden retriever" is a name, not the folder "golden"
         name = " ".join(line.removeprefix(label).split()) or synonyms(label)[0]
-        if names.setdefault(label, name) != name and (label in labels or not labels):
+        if names.setdefault(label, name) != name and (label in known or not known):
             raise InputError(f"{file}, line {number}: {label} is already named {names[label]!r}. Keep one name.")
     return names
 
@@ -64,11 +67,11 @@ def find_class_name_file(source: Path) -> Path | None:
 
 
 def name_classes(labels: Sequence[str], source: Path, file: Path | None = None) -> list[str]:
-    """The name of each class of `source`. A file that is given must name them all; one that is found, all or none."""
+    """Each class's name. The file must name them all, unless it was found and is plainly for others."""
     chosen = file or find_class_name_file(source)
     listed = read_class_names(chosen, labels) if chosen else {}
     missing = [label for label in labels if label not in listed]
-    if missing and (file or len(missing) < len(labels)):
+    if missing and (file or len(missing) < len(labels) or len(listed) == len(labels)):
         raise InputError(
             f"{chosen} has no line for {first_few(missing)}. Each line is a class folder, a space or tab, and its name."
         )

@@ -20,9 +20,7 @@ SAME_MEANING = 0.98  # a word above this cosine to a class's name is that name
 NEIGHBOURS = 50
 PROTOTYPE = 0.08
 CROWDING = 0.13
-HANDICAP = 0.13
 SYNONYM = 1.2
-WORDS = 0.85
 CONFIDENCE = 1.5
 PER_DOUBLING = 0.8
 
@@ -38,8 +36,7 @@ def fit(backbone: Backbone, words: tuple[str, ...], names: Tensor, shots: list[T
         logits = word_logits(torch.cat([name[None], photos]))
         to_name, leads = logits[0], logits[1:] - scale * (photos @ name)[:, None]  # [photos, words] over the true class
         nearest_name, strongest_lead = nearest_name.maximum(to_name), strongest_lead.maximum(leads.amax(dim=0))
-        # A class with many close words, or whose own photos lose to words, starts behind: make up for part of that.
-        class_bias.append(CROWDING * to_name.topk(NEIGHBOURS).values.mean() + HANDICAP * leads.logsumexp(dim=1).mean())
+        class_bias.append(CROWDING * to_name.topk(NEIGHBOURS).values.mean())  # close words take a class's share
 
     # A word that rivals the true class on a training photo describes known things, and is turned down.
     word_bias = -SYNONYM * F.softplus(strongest_lead)
@@ -68,4 +65,4 @@ class NegativeWordScore:
         unknown = (self.scale * features @ self.words.T + self.word_bias).logsumexp(dim=1)
         confidence = (self.scale * tuned_cosines).log_softmax(dim=1).amax(dim=1)
         tuned = self.scale * (tuned_cosines.shape[1] * glmcm - 2)  # about in logits, whatever the number of classes
-        return known - WORDS * unknown + CONFIDENCE * confidence + self.glmcm_weight * tuned
+        return known - unknown + CONFIDENCE * confidence + self.glmcm_weight * tuned

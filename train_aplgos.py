@@ -152,7 +152,7 @@ def train(args: argparse.Namespace, objective: Objective, scenes: list[Scene], d
             (torch.stack(list(terms.values())).sum() * len(examples) / args.batch_size).backward()
             processes.add_gradients(parameters)
             if not torch.nn.utils.clip_grad_norm_(parameters, args.max_norm).isfinite():
-                raise InputError(f"the loss is not finite at step {step + 1}. Lower --lr, or raise --warmup-steps.")
+                raise InputError(f"the loss is not finite at step {step + 1}. Try a lower --lr, with another --output.")
             optimizer.step()
 
             for name, value in terms.items():
@@ -226,9 +226,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"{args.output}: {len(classes)} classes, {len(scenes)} photos, on {device}")
     train(args, objective, scenes, device)
     if args.method != "plain" and objective.phase < 3:
-        short = first_few([classes[label] for label in objective.region_queues.short_classes()])
+        rarest = classes[int(objective.region_queues.seen.argmin())]
         raise InputError(
-            f"phase III never began, as the queues filled too slowly ({short or 'but did fill'}). Lower --queue."
+            f"phase III never began, as the queue of {rarest} filled too slowly. "
+            "Lower --queue or raise --steps, with another --output."
         )
     state = {name: tensor.cpu() for name, tensor in detector.state_dict().items()}
     contents = {"flags": flags, "classes": classes, "text_width": text_width, "state": state}

@@ -189,7 +189,7 @@ def train(args: argparse.Namespace, prompt: PromptLearner, source: FeatureSource
     id_batches = source.shared_stream(map(schedule.id_requests, steps), args.method in ("sct", "locoop"))
     aux_batches = source.shared_stream(map(schedule.aux_requests, steps), args.aux_loss in ("apt", "foreground"))
     batches = zip(steps, id_batches, aux_batches, strict=True)
-    generator = torch.Generator(device)
+    generator, scale = torch.Generator(device), source.backbone.logit_scale
     skipped: set[str] = set()
 
     with tqdm(initial=steps.start, total=steps.stop, unit="step", disable=progress_is_off()) as bar:
@@ -200,15 +200,8 @@ def train(args: argparse.Namespace, prompt: PromptLearner, source: FeatureSource
             for step, id_batch, aux_batch in islice(batches, per_epoch):
                 labels = data.targets[schedule.id_indices(step)].to(device, non_blocking=True)
                 generator.manual_seed(hash((args.seed, step)))
-                terms, accuracy = step_losses(
-                    args,
-                    prompt,
-                    source.backbone.logit_scale,
-                    id_batch.complete(),
-                    labels,
-                    aux_batch.features,
-                    generator,
-                )
+                features = id_batch.complete()
+                terms, accuracy = step_losses(args, prompt, scale, features, labels, aux_batch.features, generator)
                 loss = torch.stack(list(terms.values())).sum()
                 optimizer.zero_grad()
                 loss.backward()
@@ -226,7 +219,8 @@ def train(args: argparse.Namespace, prompt: PromptLearner, source: FeatureSource
             means = {name: value.item() / per_epoch for name, value in sums.items()}  # the epoch's one wait for the GPU
             if not (math.isfinite(means["loss"]) and all(vectors.isfinite().all() for vectors in prompt.parameters())):
                 raise InputError(
-                    f"the loss is not finite in epoch {epoch + 1}. Lower --lr, or use --precision float32."
+                    f"the loss is not finite in epoch {epoch + 1}. "
+                    "Try a lower --lr or --precision float32, with another --output."
                 )
             seconds = round(time.perf_counter() - started, 2)
             log.append({"epoch": epoch + 1, "lr": rate, **means, "aux_skipped": unreadable, "seconds": seconds})

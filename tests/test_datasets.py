@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import datasets
-from class_names import display_names, match_classes, name_classes
+from class_names import display_names, match_classes, name_classes, read_class_names
 from cli import InputError
 
 
@@ -92,9 +92,13 @@ def test_class_names(tmp_path):
     assert name_classes([*labels, "sea_lion"], train) == ["goldfish", "grosbeak", "sea_lion"]
     (touch(tmp_path, "imagenet/.keep") / "imagenet/classnames.txt").write_text("n01540233 a finch\nn01443537 carp\n")
     assert name_classes(labels, train) == ["carp", "a finch"]
-    assert name_classes(["x", "y"], train) == ["x", "y"]
+    assert name_classes(["x", "y", "z"], train) == ["x", "y", "z"]
+    (tmp_path / "imagenet/classnames.txt").write_text("golden retriever\ngolden eagle\n")
+    assert list(read_class_names(tmp_path / "imagenet/classnames.txt").values()) == ["golden retriever", "golden eagle"]
+    with pytest.raises(InputError, match="no line for 0, 1"):
+        name_classes(["0", "1"], train)
     with pytest.raises(InputError, match="n99999999"):
-        name_classes(["n99999999", "y"], train)
+        name_classes(["n99999999", "y"], tmp_path)
 
 
 def test_class_name_files_as_saved(tmp_path):

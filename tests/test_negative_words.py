@@ -34,8 +34,7 @@ def test_the_score_equals_a_plain_loop_over_the_documented_formula(tiny, counts)
     known = [
         s(photo, name + 0.08 * (prototype - sum(prototypes) / 3))
         + 0.13 * sum(sorted(s(name, word) for word in words)[-50:]) / 50
-        + 0.13 * sum(lse(s(x, word) - s(x, name) for word in words) for x in own) / len(own)
-        for name, prototype, own in zip(names, prototypes, shots, strict=True)
+        for name, prototype in zip(names, prototypes, strict=True)
     ]
     pairs = [(x, name) for name, own in zip(names, shots, strict=True) for x in own]
     unknown = [
@@ -47,7 +46,7 @@ def test_the_score_equals_a_plain_loop_over_the_documented_formula(tiny, counts)
     tuned = 1.5 * (21 - lse([21, 20, 10])) + 0.8 * sum(map(math.log2, counts)) / 3 * 100 * (3 * glmcm - 2)
     score = method.NegativeWordScore(tiny, method.fit(tiny, WORDS, names, shots))
     ours = score(photo[None], cosines[None], torch.tensor([glmcm])).item()
-    assert ours == pytest.approx(lse(known) - 0.85 * lse(unknown) + tuned, abs=1e-3)
+    assert ours == pytest.approx(lse(known) - lse(unknown) + tuned, abs=1e-3)
 
 
 def test_it_is_the_default_and_a_photos_score_ignores_the_others(run, data):
