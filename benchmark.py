@@ -23,7 +23,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("--classes", type=cli.positive_int, nargs="+", default=[100, 250, 1000], help="(default: 100 250 1000)")
     add("--baseline-classes", type=cli.natural_int, default=250, help="most that the baseline trains: 30 MB a class")
-    add("--class-chunk", type=cli.positive_int, help="as in train_apt.py")
+    add("--class-chunk", type=cli.positive_int, default=350, help="as in train_apt.py")
     add("--photos", type=cli.positive_int, default=100, help="photos scored, at the largest --classes")
     add("--repeats", type=cli.positive_int, default=3, help="timings after a warm-up, of which the median counts")
     cli.add_model_flags(parser)
@@ -38,7 +38,7 @@ def _run_workload(*arguments: Any, **options: Any) -> Any:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    rows = [["Work", "Seconds", "Peak GB", "Of matrix rate", "Stock clip: seconds", "Peak GB", "Ratio"]]
+    rows = [["Work", "Seconds", "Peak GB", "Of matrix rate", "Baseline seconds", "Peak GB", "Ratio"]]
     with tempfile.TemporaryDirectory() as folder:
 
         def measure(workload: str, **options: Any) -> Any:
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 title,
                 f"{ours['seconds']:.3f}",
                 f"{ours['gb']:.1f}",
-                f"{ours['flops'] / ours['seconds'] / rate:.0%}",
+                f"{ours['flops'] / ours['seconds'] / rate:.0%}".replace("nan%", ""),
             ]
             ratio = (
                 [f"{stock['seconds']:.2f}", f"{stock['gb']:.1f}", f"{stock['seconds'] / ours['seconds']:.1f}x"]
@@ -72,7 +72,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         add_row(f"SCT+APT step, {most} classes, cached", measure("step", classes=most, apt=True, cached=True))
         title = f"Scoring {args.photos} photos, {most} classes"
         add_row(title, measure("scoring", classes=most), measure("stock_scoring", classes=most))
-        add_row(f"{title}, ten runs", measure("scoring", classes=most, runs=10))
+        add_row(f"{title}, one finished run", measure("scoring", classes=most, runs=1))
+        add_row(f"{title}, ten finished runs", measure("scoring", classes=most, runs=10))
+        add_row("Virtual outliers", measure("virtual_outliers", direct=True), measure("virtual_outliers", direct=False))
     print(tables.align(rows))
 
 

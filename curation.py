@@ -4,7 +4,7 @@ import os
 import statistics
 from collections.abc import Sequence
 
-from class_names import comparable, synonyms
+from class_names import WNID, comparable, synonyms
 from cli import first_few, warn
 from likeness import Look
 
@@ -43,10 +43,19 @@ def by_exclusion(pool: Classes, lines: Sequence[str]) -> Drops:
 
 
 def by_name(pool: Classes, tests: Sequence[Classes], id_names: Sequence[str]) -> Drops:
-    """Classes that have the wnid, the name or a WordNet synonym of an ID or OOD class."""
-    tested = {alias: label for label in (*id_names, *class_labels(tests)) for alias in aliases(label)}
+    """Classes that have the wnid, the name or a WordNet synonym of an ID or OOD class.
+
+    Two wnids are one class only if they are equal: the thresher shark is no threshing machine.
+    """
+    named = dict(zip(filter(None, tests[0]), id_names, strict=True)) if tests else {}
+    words = {label: aliases(label) | aliases(named.get(label, label)) for label in {*named, *class_labels(tests)}}
+    for_names = {word: label for label in sorted(words) for word in words[label]}
+    for_wnids = {
+        word: label for label in sorted(words) for word in ({label} if WNID.fullmatch(label) else words[label])
+    }
     drops: Drops = {}
     for label, paths in pool.items():
+        tested = for_wnids if WNID.fullmatch(label) else for_names
         if hits := aliases(label) & tested.keys():
             drops |= dict.fromkeys(paths, ("same class", tested[min(hits)]))
     return drops

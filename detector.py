@@ -74,19 +74,17 @@ def zero_shot(backbone: Backbone, labels: list[str], names: list[str], template:
     return Detector("zero-shot", labels, names, backbone.text.encode_names(names, template), backbone.logit_scale)
 
 
-@torch.no_grad()
 def from_run(backbone: Backbone, run: runs.Run, name: str) -> Detector:
     if run.backbone_digest != backbone.digest:
         raise InputError(
             f"{name} was trained on another backbone, {run.backbone}, whose weights are not those of {backbone.name}. "
             "Give its weights to --backbone, and score runs of different backbones apart."
         )
-    prompt = PromptLearner(backbone.text, run.class_names, **run.prompt_options, class_chunk=256)
-    prompt.load_state_dict(run.prompt_state)
-    words = NegativeWordScore(backbone, run.negative_words) if run.negative_words else None
-    return Detector(name, run.labels, run.class_names, prompt(), backbone.logit_scale, run.flags, words)
+    text, words = run.text_features.to(backbone.device), NegativeWordScore(backbone, run.negative_words)
+    return Detector(name, run.labels, run.class_names, text, backbone.logit_scale, run.flags, words)
 
 
+@torch.no_grad()
 def from_dassl(backbone: Backbone, path: Path, labels: list[str], names: list[str], class_position: str) -> Detector:
     """These checkpoints record neither the classes, nor the class token's position, nor the backbone's name."""
     context, start = runs.read_dassl_checkpoint(path)
@@ -95,7 +93,8 @@ def from_dassl(backbone: Backbone, path: Path, labels: list[str], names: list[st
         raise InputError(f"{path} was trained on another backbone than {backbone.name}. Name it with --backbone.")
     if context.ndim == 3 and len(context) != len(labels):
         raise InputError(f"{path} has a context for each of {len(context)} classes, but --id has {len(labels)}.")
-    options = {"n_ctx": context.shape[-2], "class_specific": context.ndim == 3, "class_position": class_position}
-    return from_run(
-        backbone, runs.Run(backbone.name, backbone.digest, labels, names, options, {"ctx": context}), str(path)
+    prompt = PromptLearner(
+        backbone.text, names, context.shape[-2], class_specific=context.ndim == 3, class_position=class_position
     )
+    prompt.load_state_dict({"ctx": context})
+    return Detector(str(path), labels, names, prompt(), backbone.logit_scale)

@@ -38,11 +38,11 @@ class PromptLearner(nn.Module):
         class_specific: bool = False,
         class_position: str = "end",
         ood_prompts: int = 0,
-        class_chunk: int | None = None,
+        class_chunk: int = 350,
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.encoder, self.recompute = encoder, class_chunk is not None
+        self.encoder = encoder
         self.class_names, self.n_classes = class_names, len(class_names)
         generator = torch.Generator().manual_seed(seed)
         embeddings = encoder.token_embeddings
@@ -56,8 +56,7 @@ class PromptLearner(nn.Module):
             class_sentence(name, learned_tokens(index * n_ctx if class_specific else 0, n_ctx), class_position)
             for index, name in enumerate(class_names)
         ]
-        size = class_chunk or len(sentences)
-        self.chunks = [encoder.pack(sentences[start : start + size]) for start in range(0, len(sentences), size)]
+        self.chunks = [encoder.pack(sentences[at : at + class_chunk]) for at in range(0, len(sentences), class_chunk)]
         shape = (len(class_names), n_ctx) if class_specific else (n_ctx,)
         self.ctx = nn.Parameter(
             embeddings[initial_words].expand(*shape, -1).clone() if initial_words else random_vectors(*shape)
@@ -76,12 +75,9 @@ class PromptLearner(nn.Module):
 
     def forward(self) -> Tensor:
         table = self.ctx.flatten(0, -2)
-        features = [
-            checkpoint(self.encoder, chunk, table, use_reentrant=False)
-            if self.recompute
-            else self.encoder(chunk, table)
-            for chunk in self.chunks
-        ]
+        # Only the last chunk keeps its activations; the others are recomputed in the backward pass, one at a time.
+        features = [checkpoint(self.encoder, chunk, table, use_reentrant=False) for chunk in self.chunks[:-1]]
+        features.append(self.encoder(self.chunks[-1], table))
         if self.ood_ctx is not None:
             features.append(self.encoder(self.ood_sentences, self.ood_ctx))
         return torch.cat(features)

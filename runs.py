@@ -5,7 +5,7 @@ import json
 import os
 import platform
 import zipfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -32,9 +32,10 @@ class Run:
     class_names: list[str]
     prompt_options: dict[str, Any]  # PromptLearner's arguments
     prompt_state: dict[str, Tensor]
-    flags: dict[str, Any] = field(default_factory=dict)
-    train_digests: list[str] = field(default_factory=list)
-    negative_words: dict[str, Any] | None = None  # what negative_words.fit() gives
+    text_features: Tensor  # what that prompt gives, so that scoring need not run the text encoder
+    flags: dict[str, Any]
+    train_digests: list[str]
+    negative_words: dict[str, Any]  # what negative_words.fit() gives
 
 
 def save(path: Path, contents: dict[str, Any]) -> None:

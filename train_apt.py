@@ -34,7 +34,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--ctx-init", default="", metavar="WORDS", help="start the context from these words, and take their length")
     add("--class-specific", action="store_true", help="one context for each class")
     add("--class-position", choices=["end", "middle", "front"], default="end", help="of the class name in the context")
-    add("--class-chunk", type=positive_int, help="save memory by recomputing this many classes at a time")
+    add(
+        "--class-chunk", type=positive_int, default=350, help="classes in memory at once; more is faster"
+    )
 
     add = parser.add_argument_group("loss on ID photos").add_argument
     add("--method", choices=["sct", "locoop", "coop", "idlike"], default="sct", help="L_ID of Eq. 9")
@@ -275,9 +277,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     source = FeatureSource(backbone, args.cache, args.cache_gb)
     train(args, prompt, source, data)
 
-    state = {name: vectors.cpu() for name, vectors in prompt.state_dict().items()}
-    words = fit_negative_words(prompt, source, data, excluded_words)
-    run = runs.Run(backbone.name, backbone.digest, data.labels, data.names, options, state, flags, data.digests, words)
+    with torch.no_grad():
+        run = runs.Run(
+            backbone=backbone.name,
+            backbone_digest=backbone.digest,
+            labels=data.labels,
+            class_names=data.names,
+            prompt_options=options,
+            prompt_state={name: vectors.cpu() for name, vectors in prompt.state_dict().items()},
+            text_features=prompt().cpu(),
+            flags=flags,
+            train_digests=data.digests,
+            negative_words=fit_negative_words(prompt, source, data, excluded_words),
+        )
     processes.on_first(lambda: runs.finish(args.output / runs.PROMPT, vars(run)))
     print(f"Wrote {args.output / runs.PROMPT}; {sum(processes.gather(source.encoded))} views were encoded.")
 

@@ -20,17 +20,20 @@ from timm.data import ImageNetInfo
 from torch import Tensor
 from torchvision import transforms
 
+import negative_words
 import train_apt
 from backbone import Backbone, load_backbone, load_clip, pick_device, weights_file
 from cli import DEFAULT_BACKBONE
-from detector import Detector
+from detector import Detector, from_run
 from eval_glmcm import score_sets
 from features import FeatureSource
 from image_encoder import PIXEL_MEAN, PIXEL_STD, VisionTransformer
 from layers import FrozenLinear
 from prompt_learner import PromptLearner
+from runs import Run
 from text_encoder import END, START, tokenize
-from vocabulary import nouns
+from virtual_outliers import draw_tails, fit_gaussians
+from vocabulary import nouns, phrases
 
 BATCH, AUX_BATCH, N_CTX = 32, 64, 16
 
@@ -123,20 +126,35 @@ def step(args: Namespace, folder: Path, classes: int, cached: bool = False, apt:
     return one_step, 2 * (text_flops(backbone, prompt) + logits) + (not cached) * len(paths) * image_flops(backbone)
 
 
-@torch.no_grad()
-def scoring(args: Namespace, folder: Path, classes: int, runs: int = 1) -> Workload:
+def scoring(args: Namespace, folder: Path, classes: int, runs: int = 0) -> Workload:
+    """Of so many finished runs, with all their scores; or else, as the baseline, of a context still to be encoded."""
     backbone, paths, names = ours(args), photo_files(folder, args.photos), class_names(classes)
+    prompt = PromptLearner(backbone.text, names).requires_grad_(False)
+    if runs:
+        text = prompt()
+        words = negative_words.fit(backbone, nouns() + phrases(), text, list(text[:, None]))
+        run = Run(backbone.name, backbone.digest, names, names, {}, {}, text, {}, [], words)
 
-    @torch.no_grad()
     def score() -> object:
-        prompts = (PromptLearner(backbone.text, names, class_chunk=256, seed=seed) for seed in range(runs))
-        detectors = [Detector("", names, names, prompt(), backbone.logit_scale) for prompt in prompts]
+        detectors = [from_run(backbone, run, "") for _ in range(runs)]
+        detectors = detectors or [Detector("", names, names, prompt(), backbone.logit_scale)]
         return score_sets(FeatureSource(backbone), detectors, {"id": paths}, 1)
 
     logits = 2 * len(paths) * backbone.image.tokens * backbone.image.width * classes
-    return score, runs * (text_flops(backbone, PromptLearner(backbone.text, names)) + logits) + len(
-        paths
-    ) * image_flops(backbone)
+    return score, (runs * logits or logits + text_flops(backbone, prompt)) + len(paths) * image_flops(backbone)
+
+
+def virtual_outliers(args: Namespace, folder: Path, direct: bool) -> Workload:
+    """One APLGOS step's at VOC's size: for 20 classes, the lowest density of 10,000 draws in 1,024 dimensions."""
+    device = pick_device(args.device)
+    means, covariance = fit_gaussians(torch.randn(20, 100, 1024, device=device), 1e-4)
+
+    def draw_all() -> object:
+        root = torch.linalg.cholesky(covariance).float()
+        gaussians = (torch.distributions.MultivariateNormal(mean, scale_tril=root) for mean in means)
+        return [(draws := each.sample((10_000,)))[each.log_prob(draws).argmin()].clone() for each in gaussians]
+
+    return partial(draw_tails, means, covariance, 10_000, 1) if direct else draw_all, float("nan")
 
 
 class StockModel:

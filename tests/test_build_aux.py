@@ -38,6 +38,13 @@ def test_classes_go_by_name_wnid_synonym_and_exclusion(tmp_path):
     assert sorted(dropped.values()) == ["excluded"] * 2 + ["same class"] * 4
 
 
+def test_wnids_that_only_share_a_word_are_different_classes():
+    shark, machine = "n01486010", "n04428191"
+    tests = [{machine: []}]
+    assert curation.aliases(shark) & curation.aliases(machine)
+    assert list(curation.by_name({shark: ["fish"], machine: ["same"]}, tests, ["thresher"])) == ["same"]
+
+
 def test_copies_and_unreadable_photos_go_and_a_changed_pool_is_curated_again(data, test_sets, model, tmp_path, capsys):
     pool = shutil.copytree(data / "aux", tmp_path / "pool")
     flags = ["--source", pool, *test_sets, *model, "--look-alike", 1, "--duplicate", 0.99]
