@@ -8,6 +8,7 @@ Every measurement has a process of its own, and leaves out start-up. Run nothing
 
 import argparse
 import multiprocessing
+import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -58,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 else [""] * 3
             )
             rows.append(row + ratio)
+            print(f"{title}: {row[1]} s", file=sys.stderr)
 
         machine = measure("matrix_product")
         rate = machine["flops"] / machine["seconds"]

@@ -82,7 +82,7 @@ aplgos_demo() {  # flags go to train_aplgos.py
     local tests=(--id "$data/test.json" --ood "$data/unknown")
     local training=(
         --train "$data/train.json" --trunk resnet18.a1_in1k --size 128 --fpn-width 64 --head-width 256
-        --proposals 64 --rois 32 --batch-size 8 --steps 450 --warmup-steps 50 --detector-steps 150 --prompt-steps 100
+        --proposals 64 --rois 32 --batch-size 8 --steps 300 --warmup-steps 50 --detector-steps 100 --prompt-steps 70
         --queue 200 --prompt-queue 50 "$@"
     )
     stage make_scenes --output "$data"

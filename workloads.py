@@ -151,8 +151,11 @@ def virtual_outliers(args: Namespace, folder: Path, direct: bool) -> Workload:
 
     def draw_all() -> object:
         root = torch.linalg.cholesky(covariance).float()
-        gaussians = (torch.distributions.MultivariateNormal(mean, scale_tril=root) for mean in means)
-        return [(draws := each.sample((10_000,)))[each.log_prob(draws).argmin()].clone() for each in gaussians]
+        outliers = []
+        for mean in means:
+            whitened = torch.randn(10_000, 1024, device=device)
+            outliers.append((mean + whitened @ root.T)[whitened.norm(dim=1).argmax()].clone())
+        return outliers
 
     return partial(draw_tails, means, covariance, 10_000, 1) if direct else draw_all, float("nan")
 
