@@ -1,5 +1,6 @@
 """Class folders -> the words that CLIP reads: from a class-name file, from WordNet for a wnid, else the folder's."""
 
+import csv
 import os
 import re
 import unicodedata
@@ -20,6 +21,20 @@ def read_lines(file: Path, errors: str = "strict") -> list[tuple[int, str]]:
     except UnicodeDecodeError:
         raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     return [(number, line.strip()) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
+
+
+def first_two_columns(file: Path, number: int, line: str) -> tuple[str, str]:
+    """Of a line with tabs, which a spreadsheet may have quoted."""
+    try:
+        first, second, *_ = [cell.strip() for cell in next(csv.reader([line], delimiter="\t", strict=True)) if cell] + [
+            "",
+            "",
+        ]
+    except csv.Error:
+        raise InputError(
+            f"{file}, line {number}: a quotation mark is out of place. Keep each entry on one line."
+        ) from None
+    return first, second
 
 
 def comparable(name: str) -> str:
@@ -47,13 +62,12 @@ def read_class_names(file: Path, labels: Sequence[str] = ()) -> dict[str, str]:
     names: dict[str, str] = {}
     for number, line in read_lines(file):
         line = unicodedata.normalize("NFC", line)
-        if "\t" in line:
-            label = line.partition("\t")[0].strip()
-        else:
-            label = next((label for label in spaced if f"{line} ".startswith(f"{label} ")), line.split()[0])
-            if not (label in known or label.isdigit() or WNID.fullmatch(label)):
-                label = line  # "golden retriever" is a name, not the folder "golden"
-        name = " ".join(line.removeprefix(label).split()) or synonyms(label)[0]
+        label, name = first_two_columns(file, number, line)
+        if "\t" not in line:
+            first = next((each for each in spaced if f"{label} ".startswith(f"{each} ")), label.partition(" ")[0])
+            if first in known or first.isdigit() or WNID.fullmatch(first):  # "golden retriever" is one name
+                label, name = first, label.removeprefix(first)
+        name = " ".join(name.split()) or synonyms(label)[0]
         if names.setdefault(label, name) != name and (label in known or not known):
             raise InputError(f"{file}, line {number}: {label} is already named {names[label]!r}. Keep one name.")
     return names

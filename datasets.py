@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from class_names import read_lines
+from class_names import first_two_columns, read_lines
 from cli import InputError, first_few
 
 # HEIC cannot be read, but is listed so that it is refused by name and not passed over.
@@ -54,12 +54,12 @@ def read_list(file: Path) -> dict[str, str]:
     """Path -> class. A line is a path, absolute or from the list's folder, then optionally a tab and the class."""
     listed: dict[str, str] = {}
     for number, line in read_lines(file, errors="surrogateescape"):  # a file's name need not be UTF-8
-        path, _, label = (part.strip().strip('"') for part in line.partition("\t"))
+        path, label = first_two_columns(file, number, line)
         if not is_photo(path):
             path = re.sub(r" +-?\d+$", "", path)  # OpenOOD's lists end in a class number
         if not is_photo(path) or "\0" in path:
             raise InputError(f"{file}, line {number}: {line[:60]!r} is not a photo's path. Give one a line, in UTF-8.")
-        label = label.strip("\t ") or os.path.basename(os.path.dirname(path))
+        label = label or os.path.basename(os.path.dirname(path))
         if listed.setdefault(os.path.join(file.parent, os.path.expanduser(path)), label) != label:
             raise InputError(f"{file}, line {number}: {path} is listed under two classes. Keep one.")
     if missing := [path for path in listed if not os.path.isfile(path)]:

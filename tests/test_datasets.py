@@ -104,7 +104,9 @@ def test_class_names(tmp_path):
 def test_class_name_files_as_saved(tmp_path):
     file = tmp_path / "names.txt"
     file.write_bytes(
-        "b\tcrane \r\n\r\nsea   ocean\r\nsea lion eared seal\r\na crane\r\na crane\r\nc\r\n".encode("utf-8-sig")
+        '"b"\t"crane"\tnote\r\n\r\nsea   ocean\r\nsea lion eared seal\r\na crane\r\na crane\r\nc\r\n'.encode(
+            "utf-8-sig"
+        )
     )
     labels = ["a", "b", "c", "sea", "sea lion"]
     names = name_classes(labels, tmp_path, file)
