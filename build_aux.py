@@ -41,7 +41,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add(
         "--look-alike",
         type=cli.fraction,
-        help="most probability of the tested classes (default: 0.01 + 0.0001 a class)",
+        help="most probability of ID or OOD classes (default: 0.01 + 0.0001 a class)",
     )
     add("--duplicate", type=cli.fraction, default=0.96, help="most cosine to a test photo, whatever the pixels")
     add(
@@ -97,22 +97,23 @@ def all_photos(classes: curation.Classes) -> list[str]:
 
 def look_at_pool(
     args: argparse.Namespace, pool: curation.Classes, tests: list[curation.Classes], id_names: list[str]
-) -> tuple[dict[str, likeness.Look | str], float]:
-    """Each photo's look, and the probability above which it is a look-alike."""
+) -> tuple[dict[str, likeness.Look | str], list[float]]:
+    """Each photo's look, and the probabilities of the ID and of the OOD classes above which it is a look-alike."""
     test_sets = list(map(all_photos, tests))
     photos.check_photos(path for paths in test_sets for path in paths)
     backbone = load_backbone(args.backbone, args.device, args.precision)
     others = [synonyms(label)[0] for label in curation.class_labels(tests[1:]) if label not in tests[0]]
-    names = [name for name in dict.fromkeys(id_names + others) if not WNID.fullmatch(name)]
-    limit = curation.look_alike_limit(len(names)) if args.look_alike is None else args.look_alike
-    words = None
-    if names and limit < 1:
+    ood_names = [name for name in dict.fromkeys(others) if name not in id_names and not WNID.fullmatch(name)]
+    groups = [names for names in (id_names, ood_names) if names and args.look_alike != 1]
+    limits = [curation.look_alike_limit(len(names)) if args.look_alike is None else args.look_alike for names in groups]
+    names, words = id_names + ood_names, None
+    if groups:
         taken = {alias for label in curation.class_labels(tests) + names for alias in curation.aliases(label)}
         words = likeness.word_bank(
             backbone, names, taken, [synonyms(label)[0] for label in curation.class_labels([pool])]
         )
     source = FeatureSource(backbone, args.cache, args.cache_gb)
-    return likeness.look_at(source, all_photos(pool), test_sets, len(args.ood), names, words), limit
+    return likeness.look_at(source, all_photos(pool), test_sets, len(args.ood), groups, words), limits
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -146,8 +147,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     drops = curation.by_exclusion(pool, exclusions) | curation.by_name(pool, tests, id_names)
     if args.curate == "all" and (remaining := curation.without(pool, drops)):
-        looks, look_alike = look_at_pool(args, remaining, tests, id_names)
-        drops |= curation.by_looks(remaining, looks, look_alike, args.duplicate)
+        looks, limits = look_at_pool(args, remaining, tests, id_names)
+        drops |= curation.by_looks(remaining, looks, limits, args.duplicate)
         gone = len(pool) - len(curation.without(pool, drops))
         drops |= curation.nearest_classes(curation.without(pool, drops), looks, args.drop_classes - gone)
 

@@ -66,7 +66,7 @@ def look_alike_limit(n_classes: int) -> float:
     return 0.01 + n_classes / 10_000
 
 
-def by_looks(pool: Classes, looks: dict[str, Look | str], max_probability: float, max_cosine: float) -> Drops:
+def by_looks(pool: Classes, looks: dict[str, Look | str], limits: Sequence[float], max_cosine: float) -> Drops:
     drops: Drops = {}
     for label, paths in pool.items():
         alike = []
@@ -75,9 +75,10 @@ def by_looks(pool: Classes, looks: dict[str, Look | str], max_probability: float
                 drops[path] = "unreadable", look
             elif look.cosine > max_cosine or look.correlation > COPY_CORRELATION:
                 drops[path] = "near-duplicate", f"{look.nearest_photo} (pixel correlation {look.correlation:.2f})"
-            elif look.probability > max_probability:
-                drops[path] = "look-alike", f"{look.likeliest_class} (probability {look.probability:.2f})"
-                alike.append(look.likeliest_class)
+            elif over := [share for share, limit in zip(look.shares, limits, strict=True) if share[1] > limit]:
+                name, probability = over[0]
+                drops[path] = "look-alike", f"{name} (probability {probability:.2f})"
+                alike.append(name)
         if (
             label not in FOLDERS_THAT_NAME_NO_CLASS
             and len(paths) >= MIN_PHOTOS_FOR_A_CLASS_VERDICT

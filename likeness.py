@@ -26,8 +26,7 @@ class Look:
     cosine: float  # the highest to any of them
     correlation: float  # of their thumbnails; 0 if CLIP already finds them unlike
     ood_cosine: float  # to the nearest photo of an --ood set
-    likeliest_class: str = ""  # among the tested classes
-    probability: float = 0.0  # of all tested classes together, against everyday nouns
+    shares: list[tuple[str, float]]  # for the ID and the OOD classes: the likeliest, and the probability of them all
 
 
 @lru_cache(maxsize=4096)
@@ -58,7 +57,7 @@ def look_at(
     paths: Sequence[str],
     test_sets: Sequence[list[str]],  # the ID set, then the --ood sets, then any others
     n_ood_sets: int,
-    names: list[str],
+    groups: list[list[str]],  # the ID classes' names, and the OOD classes'
     words: Tensor | None,  # from word_bank(); None leaves the classes aside
 ) -> dict[str, Look | str]:
     """Path -> its Look, or why it cannot be read."""
@@ -72,18 +71,21 @@ def look_at(
         cosines = features @ test_features.T
         values, indices = cosines.topk(min(CANDIDATES, len(test_paths)), dim=1)
         ood_cosines = (cosines[:, ood] if n_ood_sets else cosines).amax(dim=1).tolist()
-        verdicts = [("", 0.0)] * len(features)
+        shares: list[list[tuple[str, float]]] = [[] for _ in batch.paths]
         if words is not None:
-            shares = (source.backbone.logit_scale * features @ words.T).softmax(dim=1)[:, : len(names)]
-            verdicts = list(
-                zip([names[best] for best in shares.argmax(dim=1).tolist()], shares.sum(dim=1).tolist(), strict=True)
-            )
+            probabilities = (source.backbone.logit_scale * features @ words.T).softmax(dim=1)
+            parts = probabilities[:, : sum(map(len, groups))].split([len(names) for names in groups], dim=1)
+            for names, part in zip(groups, parts, strict=True):
+                for own, index, total in zip(
+                    shares, part.argmax(dim=1).tolist(), part.sum(dim=1).tolist(), strict=True
+                ):
+                    own.append((names[index], total))
         for row, (path, best, nearest) in enumerate(zip(batch.paths, values.tolist(), indices.tolist(), strict=True)):
             close = [
                 test_paths[index] for cosine, index in zip(best, nearest, strict=True) if cosine > CANDIDATE_COSINE
             ]
             pixels = ((pixel_correlation(path, other), other) for other in close)
             correlation, twin = max(pixels, default=(0.0, test_paths[nearest[0]]))
-            looks[path] = Look(twin, best[0], correlation, ood_cosines[row], *verdicts[row])
+            looks[path] = Look(twin, best[0], correlation, ood_cosines[row], shares[row])
         looks |= {path: str(error) for path, error in batch.errors.items()}
     return looks

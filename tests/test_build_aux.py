@@ -59,9 +59,9 @@ def test_copies_and_unreadable_photos_go_and_a_changed_pool_is_curated_again(dat
 
 def test_whole_classes_go_by_majority_and_by_nearness():
     pool = {"a": list("01234"), "b": list("56789"), "c": ["x"]}
-    looks = {path: Look("", 0.5, 0, 0.1, "cat", 0.9 if path in "01256" else 0) for path in "0123456789"}
-    looks["x"] = Look("", 0.5, 0, 0.4)
-    assert curation.without(pool, curation.by_looks(pool, looks, 0.5, 0.9)) == {"b": list("789"), "c": ["x"]}
+    looks = {path: Look("", 0.5, 0, 0.1, [("cat", 0.9 if path in "01256" else 0)]) for path in "0123456789"}
+    looks["x"] = Look("", 0.5, 0, 0.4, [("cat", 0)])
+    assert curation.without(pool, curation.by_looks(pool, looks, [0.5], 0.9)) == {"b": list("789"), "c": ["x"]}
     assert list(curation.nearest_classes(pool, looks, 1)) == ["x"]
 
 
