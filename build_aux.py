@@ -63,6 +63,7 @@ if __name__ == "__main__":
     parse_args()  # answer --help and typos before the slow imports
 
 import hashlib
+from itertools import chain
 
 import curation
 import datasets
@@ -70,33 +71,29 @@ import files
 import likeness
 import photos
 from aux_sources import read_class_list, read_pool
-from backbone import load_backbone
+from backbone import HUB_REPOSITORIES, load_backbone
 from class_names import WNID, name_classes, read_lines, synonyms
+from datasets import Classes, all_photos
 from features import FeatureSource
 
 FORMAT = 1
 
 
-def fingerprint(
-    args: argparse.Namespace, exclusions: list[str], names: list[str], sets: Sequence[curation.Classes]
-) -> str:
+def fingerprint(args: argparse.Namespace, exclusions: list[str], names: list[str], sets: Sequence[Classes]) -> str:
     """Changes when a flag or a file does: looking at a large pool takes too long to repeat for nothing."""
     digest = hashlib.sha256(
         repr((exclusions, names, args.curate, args.look_alike, args.duplicate, args.drop_classes)).encode()
     )
     digest.update(repr((len(args.ood), args.backbone, [list(classes) for classes in sets])).encode())
-    for path in (path for classes in sets for path in all_photos(classes)):
+    weights = [] if args.backbone in (None, *HUB_REPOSITORIES) else [args.backbone]
+    for path in chain(weights, *map(all_photos, sets)):
         status = os.stat(path) if os.path.exists(path) else None
         digest.update(repr((os.path.abspath(path), status and (status.st_size, status.st_mtime_ns))).encode())
     return digest.hexdigest()
 
 
-def all_photos(classes: curation.Classes) -> list[str]:
-    return [path for paths in classes.values() for path in paths]
-
-
 def look_at_pool(
-    args: argparse.Namespace, pool: curation.Classes, tests: list[curation.Classes], id_names: list[str]
+    args: argparse.Namespace, pool: Classes, tests: list[Classes], id_names: list[str]
 ) -> tuple[dict[str, likeness.Look | str], list[float]]:
     """Each photo's look, and the probabilities of the ID and of the OOD classes above which it is a look-alike."""
     test_sets = list(map(all_photos, tests))
@@ -149,8 +146,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.curate == "all" and (remaining := curation.without(pool, drops)):
         looks, limits = look_at_pool(args, remaining, tests, id_names)
         drops |= curation.by_looks(remaining, looks, limits, args.duplicate)
-        gone = len(pool) - len(curation.without(pool, drops))
-        drops |= curation.nearest_classes(curation.without(pool, drops), looks, args.drop_classes - gone)
+        remaining = curation.without(remaining, drops)
+        drops |= curation.nearest_classes(remaining, looks, args.drop_classes - (len(pool) - len(remaining)))
 
     kept = curation.without(pool, drops)
     rows = ([path, label, *drops[path]] for label, paths in pool.items() for path in paths if path in drops)

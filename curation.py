@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from class_names import WNID, comparable, synonyms
 from cli import first_few, warn
+from datasets import Classes
 from likeness import Look
 
-Classes = dict[str, list[str]]  # class, or "" for none -> photos
 Drops = dict[str, tuple[str, str]]
 
 MIN_PHOTOS_FOR_A_CLASS_VERDICT = 5

@@ -17,6 +17,8 @@ SUFFIXES = (
 )
 UNLABELLED = ""
 
+Classes = dict[str, list[str]]  # class, or UNLABELLED -> photos
+
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__")
@@ -67,14 +69,14 @@ def read_list(file: Path) -> dict[str, str]:
     return listed
 
 
-def list_lines(classes: dict[str, list[str]]) -> list[str]:
+def list_lines(classes: Classes) -> list[str]:
     """The lines that read_list() takes back, from any folder."""
     return [f"{os.path.abspath(path)}\t{label}".rstrip("\t") for label, paths in classes.items() for path in paths]
 
 
-def photos_by_class(source: Path) -> dict[str, list[str]]:
+def photos_by_class(source: Path) -> Classes:
     """Class -> photos, for a folder, a list or one photo. Photos outside any class folder are under UNLABELLED."""
-    groups: dict[str, list[str]] = {}
+    groups: Classes = {}
     if source.is_dir():
         loose, folders = scan(source)
         groups = {UNLABELLED: loose} if loose else {}
@@ -88,17 +90,21 @@ def photos_by_class(source: Path) -> dict[str, list[str]]:
             groups.setdefault(label, []).append(path)
     if not any(groups.values()):
         raise InputError(f"{source} holds no photos. Their names must end in one of {' '.join(SUFFIXES[:-2])}.")
-    merged: dict[str, list[str]] = {}
+    merged: Classes = {}
     for label, paths in groups.items():
         merged.setdefault(unicodedata.normalize("NFC", label.strip()), []).extend(paths)  # macOS stores accents apart
     return dict(sorted(merged.items()))
 
 
+def all_photos(classes: Classes) -> list[str]:
+    return [path for paths in classes.values() for path in paths]
+
+
 def find_photos(source: Path) -> list[str]:
-    return [path for paths in photos_by_class(source).values() for path in paths]
+    return all_photos(photos_by_class(source))
 
 
-def labelled_photos(source: Path) -> dict[str, list[str]]:
+def labelled_photos(source: Path) -> Classes:
     """Class -> photos, where every photo has a class, every class a photo, and there are two classes or more."""
     classes = photos_by_class(source)
     if UNLABELLED in classes:
@@ -111,7 +117,7 @@ def labelled_photos(source: Path) -> dict[str, list[str]]:
     return classes
 
 
-def draw_shots(classes: dict[str, list[str]], shots: int | None, seed: int) -> dict[str, list[str]]:
+def draw_shots(classes: Classes, shots: int | None, seed: int) -> Classes:
     """`shots` photos of each class, or all. A class's draw does not depend on the other classes."""
     if shots is None:
         return classes

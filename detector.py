@@ -33,7 +33,6 @@ class Detector:
         self.display_names = display_names(self.labels, self.class_names)
         self.class_cosines = FrozenLinear(self.text[: len(self.labels)], None, torch.float32)
         self.score_names = [name for name in self(self.text[None, :2]) if name != "prediction"]
-        self.default_score = "negwords" if self.negative_words else "glmcm"
 
     def __call__(self, features: Tensor, temperature: float = 1.0) -> dict[str, Tensor]:
         """[photos, 1 + regions, width] -> "prediction" and every score, each [photos]."""

@@ -149,7 +149,7 @@ def score_rows(
 def evaluate(args: argparse.Namespace, methods: Sequence[str] = ()) -> list[dict[str, Any]]:
     """Write scores.csv and results.json, and return the latter. `methods` names each detector's row of the table."""
     classes = id_classes(args.id)
-    sets = {"id": [path for paths in classes.values() for path in paths]}
+    sets = {"id": datasets.all_photos(classes)}
     sets |= dict(zip(datasets.set_names(args.ood), map(datasets.find_photos, args.ood), strict=True))
     print("Photos:", ", ".join(f"{name} {len(paths):,}" for name, paths in sets.items()))
     processes.on_first(lambda: files.prepare_folder(args.output))

@@ -5,6 +5,7 @@ It is fitted once, in closed form, on the training photos. The prompt is left as
 
 import math
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ CONFIDENCE = 1.5
 PER_DOUBLING = 0.8
 
 
-def fit(backbone: Backbone, words: tuple[str, ...], names: Tensor, shots: list[Tensor]) -> dict[str, Any]:
+def fit(backbone: Backbone, words: tuple[str, ...], names: Tensor, shots: Sequence[Tensor]) -> dict[str, Any]:
     """`names` are the zero-shot text features [classes, width], `shots` each class's photos [photos, width]."""
     features, scale = word_features(backbone, words), backbone.logit_scale
     word_logits = FrozenLinear(scale * features, None, torch.float32)

@@ -47,10 +47,9 @@ import photos
 import tables
 import train_apt
 from class_names import name_classes
+from datasets import Classes
 from predict import COLUMNS, as_row
 from predictor import Predictor
-
-Classes = dict[str, list[str]]
 
 
 def distinct_photos(classes: Classes) -> Classes:
@@ -91,7 +90,7 @@ def share(name: str, outcomes: list[bool]) -> str:
 def measure(predictor: Predictor, test: Classes, unknown: dict[str, list[str]], folder: Path) -> list[str]:
     names = dict(zip(predictor.run.labels, predictor.detector.display_names, strict=True))
     truth = [names[label] for label, paths in test.items() for _ in paths]
-    results = predictor.predict([path for paths in test.values() for path in paths])
+    results = predictor.predict(datasets.all_photos(test))
     lines = [
         share("Known photos accepted", [bool(result.known) for result in results]),
         share(
@@ -150,7 +149,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
 
     predictor = Predictor(run, None, args.backbone, args.device, args.precision, args.cache, args.cache_gb)
-    predictor.calibrate([path for paths in parts["calibration"].values() for path in paths], args.accept)
+    predictor.calibrate(datasets.all_photos(parts["calibration"]), args.accept)
     lines = ["Photos: " + ", ".join(f"{name} {sum(map(len, part.values()))}" for name, part in parts.items())]
     lines += measure(predictor, parts["test"], unknown, args.output)
     files.write_lines(

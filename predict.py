@@ -22,7 +22,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("photos", type=Path, nargs="*", metavar="PHOTO_OR_DIR", help="photos, folders of them, or .txt lists")
     add("--calibrate", type=Path, metavar="DIR", help="photos of the known classes that were not trained on")
     add("--accept", type=cli.fraction, help="with --calibrate: the share of known photos to accept (default: 0.95)")
-    add("--score", help="mcm, glmcm, ... (default: the best that the run has)")
+    add("--score", help="mcm, glmcm, ... (default: negwords)")
     add("--output", type=Path, metavar="FILE.csv", help="write a CSV file instead of a table")
     add("--regions", type=Path, metavar="DIR", help="draw the regions behind each photo's score into this folder")
     cli.add_model_flags(parser)
@@ -57,7 +57,7 @@ def calibrate(predictor: Predictor, folder: Path, accept: float) -> None:
     known = match_classes(named, predictor.run.labels, predictor.run.class_names)
     if known and (others := [label for label in named if label not in known]):
         raise InputError(f"--calibrate {folder} has classes that the run has not: {first_few(others)}. Move them out.")
-    threshold = predictor.calibrate([path for paths in classes.values() for path in paths], accept)
+    threshold = predictor.calibrate(datasets.all_photos(classes), accept)
     print(
         f"Stored the threshold {threshold:.6g}, which accepts {100 * accept:g}% of such photos on average.",
         file=sys.stderr,

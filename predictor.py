@@ -54,7 +54,7 @@ class Predictor:
         model = load_backbone(backbone or self.run.backbone, device, precision)
         self.detector = from_run(model, self.run, str(run))
         self.source = FeatureSource(model, Path(cache) if cache else None, cache_gb)
-        self.score = score or self.detector.default_score
+        self.score = score or "negwords"
         if self.score not in self.detector.score_names:
             raise InputError(f"--score {self.score} is not one of this run's: {', '.join(self.detector.score_names)}.")
         self.threshold: float | None = self._stored_thresholds().get(self.score, {}).get("threshold")

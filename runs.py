@@ -14,12 +14,15 @@ import torch
 from torch import Tensor
 
 import files
+import processes
 from cli import InputError, first_few
 from foreign_tensors import read_tensors
 
 FORMAT = 1
 SETTINGS, PROGRESS, LOG = "run.json", "progress.pt", "log.jsonl"
 PROMPT, DETECTOR = "prompt.pt", "detector.pt"  # a finished run has one of them
+
+Stateful = torch.nn.Module | torch.optim.Optimizer
 
 
 @dataclass
@@ -119,8 +122,22 @@ def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     ]
 
 
-def write_log(folder: Path, log: list[dict[str, float]]) -> None:
-    files.write_lines(folder / LOG, map(json.dumps, log))
+def resume(folder: Path, **parts: Stateful) -> list[dict[str, Any]]:
+    """Restore what save_progress() stored, in every process, and return the log: empty for a new run."""
+    saved = processes.on_first(lambda: (folder / PROGRESS).exists() and load(folder / PROGRESS))
+    if not saved:
+        return []
+    for name, part in parts.items():
+        part.load_state_dict(saved[name])
+    return saved["log"]
+
+
+def save_progress(folder: Path, log: list[dict[str, Any]], **parts: Stateful) -> None:
+    def write() -> None:
+        files.write_lines(folder / LOG, map(json.dumps, log))
+        save(folder / PROGRESS, {"log": log} | {name: part.state_dict() for name, part in parts.items()})
+
+    processes.on_first(write)
 
 
 def finish(path: Path, contents: dict[str, Any]) -> None:

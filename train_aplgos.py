@@ -127,16 +127,8 @@ def batches(
 def train(args: argparse.Namespace, objective: Objective, scenes: list[Scene], device: torch.device) -> None:
     parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
     optimizer = torch.optim.SGD(parameters, args.lr, momentum=0.9, weight_decay=args.weight_decay)
-    progress, log = args.output / runs.PROGRESS, []
-    if saved := processes.on_first(lambda: progress.exists() and runs.load(progress)):
-        objective.load_state_dict(saved["objective"])
-        optimizer.load_state_dict(saved["optimizer"])
-        log = saved["log"]
+    if log := runs.resume(args.output, objective=objective, optimizer=optimizer):
         print(f"Resuming after step {log[-1]['step']}.")
-
-    def save_progress() -> None:
-        runs.write_log(args.output, log)
-        runs.save(progress, {"objective": objective.state_dict(), "optimizer": optimizer.state_dict(), "log": log})
 
     steps = range(log[-1]["step"] if log else 0, args.steps)
     recent: dict[str, list[float]] = {}
@@ -160,7 +152,7 @@ def train(args: argparse.Namespace, objective: Objective, scenes: list[Scene], d
             if (step + 1) % args.save_every == 0 or step + 1 == args.steps:
                 means = {name: sum(values) / len(values) for name, values in recent.items()}
                 log.append({"step": step + 1, "phase": int(objective.phase), **means})
-                processes.on_first(save_progress)
+                runs.save_progress(args.output, log, objective=objective, optimizer=optimizer)
                 recent = {}
             bar.set_postfix(phase=int(objective.phase), cls=f"{terms['cls'].item():.3f}", refresh=False)
             bar.update()

@@ -23,10 +23,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--classnames", type=Path, metavar="FILE", help="lines of a class folder and its name")
     add("--shots", type=positive_int, help="photos drawn from each class (default: all)")
     add("--seed", type=natural_int, default=1, help="of the draw, the initial context, the batches and the pairs")
-    add(
-        "--views", type=positive_int, help="cycle through this many crops of a photo, for --cache (default: always new)"
-    )
-
+    add("--views", type=positive_int, help="crops of a photo to cycle through, for --cache (default: always new)")
     add("--exclude-words", type=Path, metavar="FILE", help="words or wnids to leave out of the negative-word score")
 
     add = parser.add_argument_group("prompt").add_argument
@@ -55,9 +52,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--id-margin", type=float, default=-31.0, help="EnergyOE: ID energies are pushed below this")
     add("--aux-margin", type=float, default=-27.0, help="EnergyOE: auxiliary energies are pushed above this")
 
-    add = parser.add_argument_group(
-        "optimiser: SGD with a cosine schedule; for IDLike, AdamW at a constant rate"
-    ).add_argument
+    add = parser.add_argument_group("SGD with a cosine schedule; for IDLike, AdamW at a constant rate").add_argument
     add("--epochs", type=positive_int, help="(default: 25; IDLike 3)")
     add("--batch-size", type=positive_int, help="ID photos in a step (default: 32; IDLike 1)")
     add("--aux-batch-size", type=positive_int, help="auxiliary photos in a step (default: 64; IDLike 2 a kept ID crop)")
@@ -69,14 +64,8 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     cli.add_model_flags(parser)
     args = parser.parse_args(argv)
 
-    defaults = {
-        "epochs": 25,
-        "batch_size": 32,
-        "aux_batch_size": 64,
-        "lr": 0.002,
-        "weight_decay": 5e-4,
-        "ood_weight": 0.25,
-    }
+    defaults = {"epochs": 25, "batch_size": 32, "lr": 0.002, "weight_decay": 5e-4, "ood_weight": 0.25}
+    defaults["aux_batch_size"] = 64
     if args.method == "idlike":
         args.kept_crops = args.kept_crops or max(1, args.crops // 8)
         if 2 * args.kept_crops > args.crops:
@@ -94,7 +83,6 @@ import math
 import time
 from collections import defaultdict
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -105,12 +93,11 @@ import negative_words
 import processes
 import runs
 from backbone import load_backbone
-from class_names import comparable, read_lines, synonyms
 from features import FeatureSource, progress_is_off
 from prompt_learner import PromptLearner
 from schedule import Schedule, learning_rate
 from training_data import TrainingData, read_training_data
-from vocabulary import nouns, phrases
+from vocabulary import general_words, read_words
 
 MACHINE_FLAGS = ("output", "backbone", "device", "precision", "cache", "cache_gb", "class_chunk")
 PATH_FLAGS = ("train", "aux", "classnames", "exclude_words")
@@ -171,17 +158,9 @@ def new_optimizer(args: argparse.Namespace, prompt: PromptLearner) -> torch.opti
 
 
 def train(args: argparse.Namespace, prompt: PromptLearner, source: FeatureSource, data: TrainingData) -> None:
-    device, optimizer, log = source.backbone.device, new_optimizer(args, prompt), []
-    progress = args.output / runs.PROGRESS
-    if saved := processes.on_first(lambda: progress.exists() and runs.load(progress)):
-        prompt.load_state_dict(saved["prompt"])
-        optimizer.load_state_dict(saved["optimizer"])
-        log = saved["log"]
+    device, optimizer = source.backbone.device, new_optimizer(args, prompt)
+    if log := runs.resume(args.output, prompt=prompt, optimizer=optimizer):
         print(f"Resuming after epoch {len(log)}.")
-
-    def save_progress() -> None:
-        runs.write_log(args.output, log)
-        runs.save(progress, {"prompt": prompt.state_dict(), "optimizer": optimizer.state_dict(), "log": log})
 
     schedule = Schedule(args, data.paths, data.aux_paths)
     per_epoch = schedule.steps_per_epoch
@@ -224,28 +203,19 @@ def train(args: argparse.Namespace, prompt: PromptLearner, source: FeatureSource
                 )
             seconds = round(time.perf_counter() - started, 2)
             log.append({"epoch": epoch + 1, "lr": rate, **means, "aux_skipped": unreadable, "seconds": seconds})
-            processes.on_first(save_progress)
+            runs.save_progress(args.output, log, prompt=prompt, optimizer=optimizer)
             bar.set_postfix(epoch=epoch + 1, loss=f"{means['loss']:.3f}", accuracy=f"{means['accuracy']:.0f}")
     next(batches, None)  # lets the streams finish writing to the cache
     if skipped:
         cli.warn(f"{len(skipped)} of {len(data.aux_paths)} auxiliary photos could not be read, and were skipped.")
 
 
-def fit_negative_words(
-    prompt: PromptLearner, source: FeatureSource, data: TrainingData, excluded: set[str]
-) -> dict[str, Any]:
-    words = tuple(word for word in nouns() + phrases() if comparable(word) not in excluded)
-    shots = source.global_features(data.paths).split(data.targets.bincount().tolist())
-    return negative_words.fit(source.backbone, words, prompt.zero_shot, list(shots))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     processes.start()
     data = read_training_data(args.train, args.aux, args.classnames, args.shots, args.seed)
-    n_classes = len(data.labels)
-    lines = read_lines(args.exclude_words) if args.exclude_words else []
-    excluded_words = {comparable(word) for _, line in lines for word in synonyms(line)}
+    n_classes = len(data.classes)
+    excluded_words = read_words(args.exclude_words) if args.exclude_words else set()
     args.top_k = args.top_k or max(1, round(0.2 * n_classes))
     if args.top_k >= n_classes:
         raise InputError(
@@ -275,18 +245,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     source = FeatureSource(backbone, args.cache, args.cache_gb)
     train(args, prompt, source, data)
 
+    shots = source.global_features(data.paths).split(data.targets.bincount().tolist())
     with torch.no_grad():
         run = runs.Run(
             backbone=backbone.name,
             backbone_digest=backbone.digest,
-            labels=data.labels,
+            labels=list(data.classes),
             class_names=data.names,
             prompt_options=options,
             prompt_state={name: vectors.cpu() for name, vectors in prompt.state_dict().items()},
             text_features=prompt().cpu(),
             flags=flags,
             train_digests=data.digests,
-            negative_words=fit_negative_words(prompt, source, data, excluded_words),
+            negative_words=negative_words.fit(backbone, general_words(excluded_words), prompt.zero_shot, shots),
         )
     processes.on_first(lambda: runs.finish(args.output / runs.PROMPT, vars(run)))
     print(f"Wrote {args.output / runs.PROMPT}; {sum(processes.gather(source.encoded))} views were encoded.")

@@ -17,10 +17,10 @@ from cli import InputError, first_few, warn
 
 @dataclass
 class TrainingData:
-    labels: list[str]  # the class folders
+    classes: datasets.Classes
     names: list[str]
     paths: list[str]
-    targets: Tensor  # [photos], indices into `labels`
+    targets: Tensor  # [photos], indices into `classes`
     digests: list[str]
     aux_paths: list[str]
     aux_sizes: list[int]
@@ -28,16 +28,15 @@ class TrainingData:
     def identity(self) -> dict[str, Any]:
         """What must be unchanged for a run to be resumed or skipped. A pool is too large to read, so sizes stand in."""
         return {
-            "class_names": dict(zip(self.labels, self.names, strict=True)),
+            "class_names": dict(zip(self.classes, self.names, strict=True)),
             "training_photos": hashlib.sha256(repr((self.digests, self.targets.tolist())).encode()).hexdigest(),
             "auxiliary_photos": hashlib.sha256(repr(self.aux_sizes).encode()).hexdigest(),
         }
 
     def photo_lists(self) -> dict[str, list[str]]:
         """Lists that --train and --aux take back."""
-        labelled = zip(self.paths, self.targets.tolist(), strict=True)
         return {
-            "train_photos.txt": [f"{os.path.abspath(path)}\t{self.labels[target]}" for path, target in labelled],
+            "train_photos.txt": datasets.list_lines(self.classes),
             "aux_photos.txt": [os.path.abspath(path) for path in self.aux_paths],
         }
 
@@ -48,13 +47,13 @@ def read_training_data(
     classes = datasets.draw_shots(datasets.labelled_photos(train), shots, seed)
     labels = list(classes)
     names = name_classes(labels, train, classnames)
-    paths = [path for label in labels for path in classes[label]]
+    paths = datasets.all_photos(classes)
     targets = torch.tensor([index for index, label in enumerate(labels) for _ in classes[label]])
     photos.check_photos(paths)
     digests = [photos.file_digest(path) for path in paths]
 
     aux_classes = datasets.photos_by_class(aux) if aux else {}
-    aux_paths = [path for members in aux_classes.values() for path in members]
+    aux_paths = datasets.all_photos(aux_classes)
     aux_sizes = [os.path.getsize(path) if os.path.exists(path) else 0 for path in aux_paths]
     if aux and not any(map(photos.is_readable, aux_paths)):
         raise InputError(f"--aux {aux} has no readable photo ({first_few(aux_paths, 2)}). Use JPEG or PNG.")
@@ -65,4 +64,4 @@ def read_training_data(
     overlap += [f"class {label}" for label in match_classes(list(aux_classes), labels, names)]
     if overlap:
         warn(f"the auxiliary and ID photos overlap: {first_few(overlap)}. build_aux.py removes such photos.")
-    return TrainingData(labels, names, paths, targets, digests, aux_paths, aux_sizes)
+    return TrainingData(classes, names, paths, targets, digests, aux_paths, aux_sizes)

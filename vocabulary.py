@@ -4,6 +4,7 @@ The features take half a minute on a CPU, so they are kept for each backbone in 
 """
 
 import os
+from collections.abc import Set
 from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
@@ -15,7 +16,7 @@ from tqdm import tqdm
 
 import photos
 from backbone import Backbone
-from class_names import wordnet_lemmas
+from class_names import comparable, read_lines, synonyms, wordnet_lemmas
 from features import open_cache, progress_is_off
 from text_encoder import tokenizer
 
@@ -38,6 +39,15 @@ def phrases() -> tuple[str, ...]:
     whole_words = (token.removesuffix("</w>") for token in tokenizer().encoder if token.endswith("</w>"))
     words = [word for word in whole_words if word.isascii() and word.isalpha() and len(word) > 2][:PHRASES]
     return tuple(f"{word} {GENERAL_NOUNS[index % len(GENERAL_NOUNS)]}" for index, word in enumerate(words))
+
+
+def general_words(excluded: Set[str] = frozenset()) -> tuple[str, ...]:
+    return tuple(word for word in nouns() + phrases() if comparable(word) not in excluded)
+
+
+def read_words(file: Path) -> set[str]:
+    """The words of a list, in which a wnid stands for all its synonyms."""
+    return {comparable(word) for _, line in read_lines(file) for word in synonyms(line)}
 
 
 @lru_cache(maxsize=1)

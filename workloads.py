@@ -33,9 +33,10 @@ from prompt_learner import PromptLearner
 from runs import Run
 from text_encoder import END, START, tokenize
 from virtual_outliers import draw_tails, fit_gaussians
-from vocabulary import nouns, phrases
+from vocabulary import general_words, nouns
 
 BATCH, AUX_BATCH, N_CTX = 32, 64, 16
+REGION_WIDTH = 1024
 
 Workload = tuple[Callable[[], object], float]  # what to time, and the floating-point operations that it needs
 
@@ -132,7 +133,7 @@ def scoring(args: Namespace, folder: Path, classes: int, runs: int = 0) -> Workl
     prompt = PromptLearner(backbone.text, names).requires_grad_(False)
     if runs:
         text = prompt()
-        words = negative_words.fit(backbone, nouns() + phrases(), text, list(text[:, None]))
+        words = negative_words.fit(backbone, general_words(), text, list(text[:, None]))
         run = Run(backbone.name, backbone.digest, names, names, {}, {}, text, {}, [], words)
 
     def score() -> object:
@@ -147,13 +148,13 @@ def scoring(args: Namespace, folder: Path, classes: int, runs: int = 0) -> Workl
 def virtual_outliers(args: Namespace, folder: Path, direct: bool) -> Workload:
     """One APLGOS step's at VOC's size: for 20 classes, the lowest density of 10,000 draws in 1,024 dimensions."""
     device = pick_device(args.device)
-    means, covariance = fit_gaussians(torch.randn(20, 100, 1024, device=device), 1e-4)
+    means, covariance = fit_gaussians(torch.randn(20, 100, REGION_WIDTH, device=device), 1e-4)
 
     def draw_all() -> object:
         root = torch.linalg.cholesky(covariance).float()
         outliers = []
         for mean in means:
-            whitened = torch.randn(10_000, 1024, device=device)
+            whitened = torch.randn(10_000, REGION_WIDTH, device=device)
             outliers.append((mean + whitened @ root.T)[whitened.norm(dim=1).argmax()].clone())
         return outliers
 

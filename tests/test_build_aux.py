@@ -57,6 +57,13 @@ def test_copies_and_unreadable_photos_go_and_a_changed_pool_is_curated_again(dat
     assert len(kept) == 9 and dropped == {"copy.jpg": "near-duplicate", "broken.jpg": "unreadable"}
 
 
+def test_weights_replaced_in_place_are_noticed(data, test_sets, weights, other_weights, tmp_path, capsys):
+    for each in (weights, other_weights):
+        backbone = shutil.copy(each, tmp_path / "clip.safetensors")
+        build(tmp_path, "--source", data / "aux", *test_sets, "--backbone", backbone, "--look-alike=1", "--duplicate=1")
+        assert "Kept 9 photos" in capsys.readouterr().out
+
+
 def test_whole_classes_go_by_majority_and_by_nearness():
     pool = {"a": list("01234"), "b": list("56789"), "c": ["x"]}
     looks = {path: Look("", 0.5, 0, 0.1, [("cat", 0.9 if path in "01256" else 0)]) for path in "0123456789"}
