@@ -20,6 +20,7 @@ from helpers import (
     snapshot,
     torchrun,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import eval_glmcm
 import losses
@@ -211,6 +212,34 @@ def test_cuda_trains_as_the_cpu_does(training, tmp_path):
         flags = ["--beta", 0, "--device", device, "--precision", "float32", "--cache", tmp_path / f"cache-{device}"]
         call(train_apt, *training, *flags, "--output", tmp_path / device)
     torch.testing.assert_close(context_of(tmp_path / "cuda"), context_of(tmp_path / "cpu"), atol=1e-3, rtol=0)
+
+
+class NoWaiting(TorchDispatchMode):
+    """Refuses the operators that would make the host wait for a GPU: their result or its shape needs the data."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
+        if operator is torch.ops.aten.index.Tensor:
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        assert not waits, operator
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("method", ["sct", "locoop", "coop", "idlike"])
+@pytest.mark.parametrize("aux_loss", ["apt", "foreground", "oe", "energy"])
+def test_no_operator_of_a_step_needs_its_data_on_the_host(tiny, method, aux_loss):
+    args = flags("--top-k", 1, "--method", method, "--aux-loss", aux_loss, "--crops", 2)
+    prompt = PromptLearner(tiny.text, list("abc"), ood_prompts=2, class_chunk=2)
+    pixels, labels = torch.zeros(4, 32, 32, 3, dtype=torch.uint8), torch.arange(2)
+    assert len(prompt.zero_shot) == 3  # made once, before the steps
+    with NoWaiting():
+        features = tiny.image(pixels)
+        inputs = features[:, :1] if method == "idlike" else features[:2]
+        terms, _ = train_apt.step_losses(args, prompt, 100, inputs, labels, features, torch.Generator())
+        sum(terms.values()).backward()
+        with pytest.raises(AssertionError):
+            features[features > 0]
+    assert prompt.ctx.grad.any()
 
 
 @needs_cuda

@@ -1,0 +1,44 @@
+"""The benchmark must compare equal work. Nothing here asserts a time."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from helpers import call, random_clip
+from safetensors.torch import save_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+import benchmark
+import layers
+import workloads
+from features import FeatureSource
+from prompt_learner import PromptLearner
+
+
+@pytest.mark.parametrize("resnet", [False, True])
+def test_the_baseline_computes_what_we_do(tmp_path, resnet):
+    save_file(random_clip(resnet=resnet).state_dict(), tmp_path / "clip.safetensors")
+    args = benchmark.parse_args([f"--backbone={tmp_path / 'clip.safetensors'}", "--device=cpu"])
+    backbone, stock, paths = workloads.ours(args), workloads.StockModel(args, 5), workloads.photo_files(tmp_path, 3)
+    prompt = PromptLearner(backbone.text, workloads.class_names(5))
+    prompt.load_state_dict({"ctx": stock.context})
+    torch.testing.assert_close(prompt(), stock.text(), atol=1e-5, rtol=0)
+    (batch,) = FeatureSource(backbone).centre_views(paths, "")
+    torch.testing.assert_close(batch.features, stock.features(stock.load(paths, False)), atol=1e-3, rtol=0)
+
+
+def test_the_operation_count_is_torchs(weights, monkeypatch):
+    monkeypatch.setattr(layers, "uses_onednn", lambda weight: False)  # torch does not count oneDNN's operator
+    backbone = workloads.load_backbone.__wrapped__(str(weights), "cpu")
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        backbone.image(torch.zeros(1, 32, 32, 3, dtype=torch.uint8))
+    assert 0.93 < workloads.image_flops(backbone) / counter.get_total_flops() <= 1
+
+
+def test_every_row_is_measured(model, monkeypatch, capsys):
+    monkeypatch.setattr(benchmark, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))  # saves the imports
+    monkeypatch.setattr(workloads, "REGION_WIDTH", 8)
+    call(benchmark, *model, "--classes", 3, 6, "--baseline-classes", 3, "--photos", 4, "--repeats", 1)
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert len(rows) == 11 and [row.endswith("x") for row in rows].count(True) == 5
