@@ -37,8 +37,8 @@ class RegionPrompts(nn.Module):
         token_width = embeddings.shape[1]
         self.descriptions = nn.ParameterList(embeddings[tokenize(sentence)].clone() for sentence in sentences)
         self.digits = embeddings[tokenize("0 1 2 3 4 5 6 7 8 9")]
-        self.locations = nn.Parameter(INITIAL_STD * torch.randn(4, token_width))
-        self.regress_locations = nn.Linear(region_width, 4 * token_width)
+        self.tokens_of_box = nn.Linear(4, 4 * token_width)  # a pooled feature does not tell where its region lies
+        self.tokens_of_region = nn.Linear(region_width, 4 * token_width, bias=False)
         self.coordinate_decoder = nn.Sequential(nn.Linear(encoder.width, 256), nn.ReLU(), nn.Linear(256, 4))
         self.sentences([max(self.descriptions, key=len)] * len(class_names))  # refuses what is too long, now
 
@@ -54,13 +54,12 @@ class RegionPrompts(nn.Module):
         if self.explicit:  # Table S3: the coordinates written out, in tenths, as CLIP reads one digit a token
             locations = self.digits[(10 * boxes).long().clamp(0, 9)]
         else:
-            locations = (
-                self.locations
-                + self.regress_locations(F.normalize(regions, dim=-1)).unflatten(1, (4, -1)) * INITIAL_STD
-            )
+            regressed = self.tokens_of_box(4 * boxes - 2) + self.tokens_of_region(F.normalize(regions, dim=-1))
+            locations = INITIAL_STD * regressed.unflatten(1, (4, -1))
         descriptions = [
             self.descriptions[index] for index in torch.randint(len(self.descriptions), (len(regions),)).tolist()
         ]
         table = torch.cat([part for own in zip(locations, descriptions, strict=True) for part in own])
         prompts = self.encoder(self.encoder.pack(self.sentences(descriptions)), table)
-        return prompts, F.smooth_l1_loss(self.coordinate_decoder(prompts).sigmoid(), boxes, beta=0.1)
+        decoded = self.coordinate_decoder(prompts * self.encoder.width**0.5).sigmoid()  # inputs of unit variance
+        return prompts, F.smooth_l1_loss(decoded, boxes, beta=0.1)

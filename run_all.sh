@@ -83,7 +83,7 @@ aplgos_demo() {  # flags go to train_aplgos.py
     local training=(
         --train "$data/train.json" --trunk resnet18.a1_in1k --size 128 --fpn-width 64 --head-width 256
         --proposals 64 --rois 32 --batch-size 8 --steps 300 --warmup-steps 50 --detector-steps 100 --prompt-steps 70
-        --queue 200 --prompt-queue 50 "$@"
+        --queue 200 --prompt-queue 50 --lr 0.001 "$@"
     )
     stage make_scenes --output "$data"
     object_detectors "$output/scenes" "${SEEDS:-1}"

@@ -1,4 +1,4 @@
-"""Train an OOD object detector: APLGOS, VOS or plain Faster R-CNN. The detector's defaults are VOS's for PASCAL VOC.
+"""Train an OOD object detector: APLGOS, VOS or plain Faster R-CNN. The sizes and steps are VOS's for PASCAL VOC.
 
     python train_aplgos.py --train VOC2007/ImageSets/Main/trainval.txt --train VOC2012 --output output/aplgos
     python train_aplgos.py --train train.json images --method vos --output output/vos
@@ -51,12 +51,12 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--location-weight", type=weight, default=0.1, help="gamma 3: weight of the coordinate loss")
     add("--decision-weight", type=weight, default=0.1, help="weight of the loss of real against virtual regions")
 
-    add = parser.add_argument_group("SGD, with the rate cut tenfold after 2/3 and 8/9 of the steps").add_argument
+    add = parser.add_argument_group("AdamW, with the rate cut tenfold after 2/3 and 8/9 of the steps").add_argument
     add("--steps", type=positive_int, default=18_000, help="in all")
     add("--batch-size", type=positive_int, default=16, help="photos in a step, over all processes")
-    add("--lr", type=positive_float, default=0.02, help="after the warm-up")
+    add("--lr", type=positive_float, default=2e-4, help="after the warm-up")
     add("--warmup-steps", type=positive_int, default=100, help="over which the rate rises")
-    add("--weight-decay", type=weight, default=1e-4, help="W of Eq. 1")
+    add("--weight-decay", type=weight, default=0.05, help="W of Eq. 1")
     add("--max-norm", type=positive_float, default=10.0, help="the gradient is clipped to this")
     add("--save-every", type=positive_int, default=200, help="steps between log lines and checkpoints")
     add("--backbone", help="the CLIP whose text encoder is used: a name or a file (default: ViT-B/16)")
@@ -126,7 +126,8 @@ def batches(
 
 def train(args: argparse.Namespace, objective: Objective, scenes: list[Scene], device: torch.device) -> None:
     parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.SGD(parameters, args.lr, momentum=0.9, weight_decay=args.weight_decay)
+    # Not VOS's SGD: timm's A1 weights are so large that it hardly moves them, and it collapses with small batches.
+    optimizer = torch.optim.AdamW(parameters, args.lr, weight_decay=args.weight_decay, fused=True)
     if log := runs.resume(args.output, objective=objective, optimizer=optimizer):
         print(f"Resuming after step {log[-1]['step']}.")
 
@@ -175,6 +176,14 @@ def read_data(args: argparse.Namespace) -> tuple[list[Scene], list[str]]:
         raise InputError(f"--train has no box of {first_few(absent)}. List the other classes with --classes.")
     if not classes:
         raise InputError("--train has no classes. Give annotations with boxes.")
+    # Each time a box is seen, it gives about one region or more.
+    laps = (args.steps - 1 - args.prompt_steps * (args.method == "aplgos")) * args.batch_size / len(scenes)
+    rarest, boxes = counts.most_common()[-1]
+    if args.method != "plain" and boxes * laps < args.queue:
+        raise InputError(
+            f"--queue {args.queue} may not fill in time for phase III, as the boxes of {classes[rarest]} are seen "
+            f"only {int(boxes * laps)} times. Lower it to that, or raise --steps."
+        )
     return scenes, classes
 
 

@@ -87,7 +87,7 @@ DETECTOR = {
     "cls": {"trunk", "fpn", "rpn", "box_head", "cls_score"},
     "reg": {"trunk", "fpn", "rpn", "box_head", "bbox_pred"},
 }
-FEATURES, IMPLICIT = {"trunk", "fpn", "box_head"}, {"descriptions", "locations", "regress_locations"}
+FEATURES, IMPLICIT = {"trunk", "fpn", "box_head"}, {"descriptions", "tokens_of_box", "tokens_of_region"}
 
 
 @pytest.mark.parametrize(
@@ -151,6 +151,19 @@ def test_which_terms_reach_which_parameters(tiny, scenes, variant, phase, expect
     assert reached == DETECTOR | expected
 
 
+def test_a_prompt_learns_to_carry_its_box(tiny):
+    torch.manual_seed(0)
+    prompts = RegionPrompts(tiny.text, list("abcdefgh"), SENTENCES[:2], 16, explicit=False)
+    optimizer, history = torch.optim.AdamW(prompts.parameters(), 2e-3), []
+    for _ in range(100):
+        _, loss = prompts(torch.rand(8, 16), torch.rand(8, 4))  # the features say nothing of the box
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        history.append(loss.item())
+    assert np.mean(history[-10:]) < 0.1  # the best constant answer has 0.2
+
+
 def test_boxes_equal_torchvisions_own(detector_run, scenes):
     run = eval_aplgos.read_run(detector_run)
     detector = OodDetector(train_aplgos.argparse.Namespace(**run["flags"]), 6, run["text_width"]).eval()
@@ -180,8 +193,11 @@ def test_training_goes_through_the_phases_and_evaluation_reports(detector_run, f
 
 
 def test_a_run_that_never_reaches_phase_3_is_not_called_finished(flags, tmp_path):
-    with pytest.raises(InputError, match="phase III never began.*--queue"):
+    with pytest.raises(InputError, match="--queue 500 may not fill"):
         call(train_aplgos, *flags, "--queue", 500, "--output", tmp_path)
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(InputError, match="phase III never began.*--queue"):
+        call(train_aplgos, *flags, "--rois", 3, "--output", tmp_path)  # a quarter of them, so none, is foreground
     assert not (tmp_path / "detector.pt").exists()
 
 
