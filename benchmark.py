@@ -24,7 +24,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("--classes", type=cli.positive_int, nargs="+", default=[100, 250, 1000], help="(default: 100 250 1000)")
     add("--baseline-classes", type=cli.natural_int, default=250, help="most that the baseline trains: 30 MB a class")
-    add("--class-chunk", type=cli.positive_int, default=350, help="as in train_apt.py")
+    add("--class-chunk", type=cli.positive_int, help="as in train_apt.py")
     add("--photos", type=cli.positive_int, default=100, help="photos scored, at the largest --classes")
     add("--repeats", type=cli.positive_int, default=3, help="timings after a warm-up, of which the median counts")
     cli.add_model_flags(parser)

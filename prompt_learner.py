@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from text_encoder import END, FIRST_LEARNED, START, TextEncoder, check_length, tokenize
 
 INITIAL_STD = 0.02
+CPU_CLASS_CHUNK = 350  # keeps ImageNet-1k within 3 GB
+GPU_CLASS_CHUNK = 1000
 
 
 def learned_tokens(first: int, count: int) -> list[int]:
@@ -38,7 +40,7 @@ class PromptLearner(nn.Module):
         class_specific: bool = False,
         class_position: str = "end",
         ood_prompts: int = 0,
-        class_chunk: int = 350,
+        class_chunk: int | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__()
@@ -56,6 +58,7 @@ class PromptLearner(nn.Module):
             class_sentence(name, learned_tokens(index * n_ctx if class_specific else 0, n_ctx), class_position)
             for index, name in enumerate(class_names)
         ]
+        class_chunk = class_chunk or (CPU_CLASS_CHUNK if embeddings.is_cpu else GPU_CLASS_CHUNK)
         self.chunks = [encoder.pack(sentences[at : at + class_chunk]) for at in range(0, len(sentences), class_chunk)]
         shape = (len(class_names), n_ctx) if class_specific else (n_ctx,)
         self.ctx = nn.Parameter(

@@ -31,7 +31,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--ctx-init", default="", metavar="WORDS", help="start the context from these words, and take their length")
     add("--class-specific", action="store_true", help="one context for each class")
     add("--class-position", choices=["end", "middle", "front"], default="end", help="of the class name in the context")
-    add("--class-chunk", type=positive_int, default=350, help="classes in memory at once; more is faster")
+    add("--class-chunk", type=positive_int, help="classes in memory at once (default: 350; 1000 on CUDA)")
 
     add = parser.add_argument_group("loss on ID photos").add_argument
     add("--method", choices=["sct", "locoop", "coop", "idlike"], default="sct", help="L_ID of Eq. 9")
