@@ -4,15 +4,34 @@ Logits are CLIP's scale (100) times the cosine: `logits` is [photos, classes] an
 [photos, regions, classes]. No shape depends on the data, so nothing here waits for the GPU.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
+class _NegativeEntropy(torch.autograd.Function):
+    """h = sum(p log p), whose derivative is p log p - p h. Autograd's own takes twice the time and memory."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        log_p = logits.log_softmax(dim=-1)
+        p = log_p.exp()
+        p_log_p = log_p.mul_(p)
+        h = p_log_p.sum(dim=-1)
+        ctx.save_for_backward(p_log_p.addcmul_(p, -h[..., None]))
+        return h
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient[..., None] * ctx.saved_tensors[0]
+
+
 def negative_entropy(logits: Tensor) -> Tensor:
     """The paper's l_OOD, over the last dimension: lowest when no class is preferred."""
-    log_probabilities = logits.log_softmax(dim=-1)
-    return (log_probabilities.exp() * log_probabilities).sum(dim=-1)
+    return _NegativeEntropy.apply(logits)
 
 
 def mean_negative_entropy(logits: Tensor) -> Tensor:
