@@ -39,7 +39,7 @@ def _run_workload(*arguments: Any, **options: Any) -> Any:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    rows = [["Work", "Seconds", "Peak GB", "Of matrix rate", "Baseline seconds", "Peak GB", "Ratio"]]
+    rows = [["Work", "Seconds", "Peak GB", "Of matrix GFLOP/s", "Baseline seconds", "Peak GB", "Ratio"]]
     with tempfile.TemporaryDirectory() as folder:
 
         def measure(workload: str, **options: Any) -> Any:
@@ -47,24 +47,18 @@ def main(argv: Sequence[str] | None = None) -> None:
                 return process.submit(_run_workload, workload, args, Path(folder), **options).result()
 
         def add_row(title: str, ours: dict[str, Any], stock: dict[str, Any] | None = None) -> None:
-            row = [
-                title,
-                f"{ours['seconds']:.3f}",
-                f"{ours['gb']:.1f}",
-                f"{ours['flops'] / ours['seconds'] / rate:.0%}".replace("nan%", ""),
-            ]
-            ratio = (
-                [f"{stock['seconds']:.2f}", f"{stock['gb']:.1f}", f"{stock['seconds'] / ours['seconds']:.1f}x"]
-                if stock
-                else [""] * 3
+            share = (
+                f"{ours['flops'] / ours['seconds'] / rate:.0%} of {rate / 1e9:,.0f}" if (rate := ours["rate"]) else ""
             )
-            rows.append(row + ratio)
+            row = [title, f"{ours['seconds']:.3f}", f"{ours['gb']:.1f}", share, "", "", ""]
+            if stock:
+                row[4:] = f"{stock['seconds']:.2f}", f"{stock['gb']:.1f}", f"{stock['seconds'] / ours['seconds']:.1f}x"
+            rows.append(row)
             print(f"{title}: {row[1]} s", file=sys.stderr)
 
-        machine = measure("matrix_product")
-        rate = machine["flops"] / machine["seconds"]
-        print(f"{machine['about']}; best matrix rate {rate / 1e9:,.0f} GFLOP/s.", flush=True)
-        add_row("Image encoder, 32 photos", measure("image_encoder"), measure("stock_image_encoder"))
+        encoder = measure("image_encoder")
+        print(encoder["about"], flush=True)
+        add_row("Image encoder, 32 photos", encoder, measure("stock_image_encoder"))
         for classes in args.classes:
             stock = measure("stock_step", classes=classes) if classes <= args.baseline_classes else None
             add_row(f"LoCoOp step, {classes} classes, new views", measure("step", classes=classes), stock)

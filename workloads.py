@@ -1,5 +1,6 @@
 """What benchmark.py times: each stage as it runs here, and as one would write it on stock clip."""
 
+import math
 import random
 import resource
 import statistics
@@ -37,8 +38,9 @@ from vocabulary import general_words, nouns
 
 BATCH, AUX_BATCH, N_CTX = 32, 64, 16
 REGION_WIDTH = 1024
+MATRIX_SHAPES = [(1576, 3072, 768), (2048, 2048, 2048)]  # rows, inputs, outputs: the encoder's own, and a square
 
-Workload = tuple[Callable[[], object], float]  # what to time, and the floating-point operations that it needs
+Workload = tuple[Callable[[], object], float]  # what to time, and the floating-point operations needed, if counted
 
 
 def photo_files(folder: Path, number: int) -> list[str]:
@@ -60,7 +62,7 @@ def image_flops(backbone: Backbone) -> float:
     """Matrix products of one photo; not counted for a ResNet."""
     network, tokens = backbone.image.network, backbone.image.tokens
     if not isinstance(network, VisionTransformer):
-        return float("nan")
+        return math.nan
     width, blocks = network.positions.shape[1], len(network.blocks)
     linear = (
         12 * blocks * width - 2 * width + 3 * network.patch_size**2 + backbone.image.width
@@ -75,23 +77,6 @@ def text_flops(backbone: Backbone, prompt: PromptLearner) -> float:
 
 def ours(args: Namespace) -> Backbone:
     return load_backbone(args.backbone, args.device, args.precision)
-
-
-def matrix_product(args: Namespace, folder: Path) -> Workload:
-    """The faster of torch's default library and oneDNN, on the encoder's own shape and on a large square."""
-    backbone = ours(args)
-    scale = 8 if backbone.device.type == "cuda" else 1
-
-    def repeat(product: Callable[[Tensor], Tensor], x: Tensor) -> None:
-        for _ in range(20):
-            product(x)
-
-    candidates: list[Workload] = []
-    for rows, inputs, outputs in [(788 * scale, 3072, 768), (2048 * scale, 2048, 2048)]:
-        x, weight = (torch.randn(n, inputs, device=backbone.device, dtype=backbone.dtype) for n in (rows, outputs))
-        for product in (FrozenLinear(weight, None, backbone.dtype), partial(F.linear, weight=weight)):
-            candidates.append((partial(repeat, product, x), 20 * 2 * rows * inputs * outputs))
-    return max(candidates, key=lambda candidate: candidate[1] / median_seconds(candidate[0], 1))
 
 
 def image_encoder(args: Namespace, folder: Path) -> Workload:
@@ -158,7 +143,7 @@ def virtual_outliers(args: Namespace, folder: Path, direct: bool) -> Workload:
             outliers.append((mean + whitened @ root.T)[whitened.norm(dim=1).argmax()].clone())
         return outliers
 
-    return partial(draw_tails, means, covariance, 10_000, 1) if direct else draw_all, float("nan")
+    return partial(draw_tails, means, covariance, 10_000, 1) if direct else draw_all, math.nan
 
 
 class StockModel:
@@ -215,7 +200,7 @@ class StockModel:
 def stock_image_encoder(args: Namespace, folder: Path) -> Workload:
     stock = StockModel(args, 1)
     images = stock.load(photo_files(folder, BATCH), training=False)
-    return lambda: stock.features(images), 0
+    return lambda: stock.features(images), math.nan
 
 
 def stock_step(args: Namespace, folder: Path, classes: int) -> Workload:
@@ -235,7 +220,7 @@ def stock_step(args: Namespace, folder: Path, classes: int) -> Workload:
         loss.backward()
         optimizer.step()
 
-    return one_step, 0
+    return one_step, math.nan
 
 
 def stock_scoring(args: Namespace, folder: Path, classes: int) -> Workload:
@@ -248,7 +233,7 @@ def stock_scoring(args: Namespace, folder: Path, classes: int) -> Workload:
         best = torch.cat([(features @ text.T).softmax(dim=-1).amax(dim=-1) for features in batches])
         return best[:, 0] + best[:, 1:].amax(dim=1)
 
-    return score, 0
+    return score, math.nan
 
 
 def median_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -262,6 +247,22 @@ def median_seconds(work: Callable[[], object], repeats: int) -> float:
     return statistics.median(seconds[1:])
 
 
+def matrix_rate(backbone: Backbone) -> float:
+    """FLOP/s of the faster of torch's default library and oneDNN, on the better shape."""
+
+    def five_times(product: Callable[[Tensor], Tensor], x: Tensor) -> None:
+        for _ in range(5):
+            product(x)
+
+    rates = []
+    for rows, inputs, outputs in MATRIX_SHAPES:
+        rows *= 8 if backbone.device.type == "cuda" else 1
+        x, weight = (torch.randn(n, inputs, device=backbone.device, dtype=backbone.dtype) for n in (rows, outputs))
+        for product in (FrozenLinear(weight, None, backbone.dtype), partial(F.linear, weight=weight)):
+            rates.append(5 * 2 * rows * inputs * outputs / median_seconds(partial(five_times, product, x), 3))
+    return max(rates)
+
+
 def measure(workload: str, args: Namespace, folder: Path, **options: Any) -> dict[str, Any]:
     work, flops = globals()[workload](args, folder, **options)
     seconds, device = median_seconds(work, args.repeats), pick_device(args.device)
@@ -270,4 +271,6 @@ def measure(workload: str, args: Namespace, folder: Path, **options: Any) -> dic
     else:
         about = f"CPU, {torch.get_num_threads()} threads"
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"seconds": seconds, "gb": peak / 1e9, "flops": flops, "about": f"{about}, torch {torch.__version__}"}
+    rate = matrix_rate(ours(args)) if flops > 0 else None  # straight afterwards, as a shared machine's rate drifts
+    about += f", torch {torch.__version__}"
+    return {"seconds": seconds, "gb": peak / 1e9, "flops": flops, "rate": rate, "about": about}

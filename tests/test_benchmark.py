@@ -39,6 +39,7 @@ def test_the_operation_count_is_torchs(weights, monkeypatch):
 def test_every_row_is_measured(model, monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))  # saves the imports
     monkeypatch.setattr(workloads, "REGION_WIDTH", 8)
+    monkeypatch.setattr(workloads, "MATRIX_SHAPES", [(8, 8, 8)])
     call(benchmark, *model, "--classes", 3, 6, "--baseline-classes", 3, "--photos", 4, "--repeats", 1)
     rows = capsys.readouterr().out.splitlines()[2:]
     assert len(rows) == 11 and [row.endswith("x") for row in rows].count(True) == 5
