@@ -1,6 +1,7 @@
 """What the command lines share: flag types, common flags and short errors. Imports nothing slow."""
 
 import argparse
+import gc
 import math
 import sys
 import warnings
@@ -16,7 +17,15 @@ class InputError(Exception):
     """A mistake that the user can fix. The message names the file or flag, and the remedy."""
 
 
+def before_imports(parse_args: Callable[[], object]) -> None:
+    """Answer --help and typos at once. Then spare the slow imports the garbage collector, until run()."""
+    parse_args()
+    gc.disable()
+
+
 def run(main: Callable[[], object]) -> None:
+    gc.freeze()  # searching torch's modules for garbage, at the start and the exit, takes 2 s
+    gc.enable()
     try:
         main()
     except (InputError, OSError) as error:

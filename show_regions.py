@@ -25,7 +25,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    parse_args()  # answer --help and typos before the slow imports
+    cli.before_imports(parse_args)
 
 from collections.abc import Iterator
 

@@ -17,6 +17,11 @@ def test_flags_are_answered_before_the_slow_imports(script, flag, status):
     assert result.returncode == status and "argparse" in imported and not {"torch", "numpy"} & imported
 
 
+def test_the_garbage_collector_is_back_on_for_the_work():
+    program = "import cli, gc; cli.before_imports(list); print(gc.isenabled()); cli.run(lambda: print(gc.isenabled()))"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT).split() == [b"False", b"True"]
+
+
 def run_all(folder, *arguments):
     environment = os.environ | {"PYTHON": sys.executable}
     return subprocess.run(["bash", ROOT / "run_all.sh", *arguments], cwd=folder, env=environment, capture_output=True)
