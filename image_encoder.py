@@ -11,7 +11,7 @@ from layers import Block, FrozenLinear, attend
 
 PIXEL_MEAN = (0.48145466, 0.4578275, 0.40821073)
 PIXEL_STD = (0.26862954, 0.26130258, 0.27577711)
-CPU_CHUNK_TOKENS = 1600  # eight ViT-B/16 photos: their activations stay in the processor's cache
+CPU_CHUNK_TOKENS = 800  # four ViT-B/16 photos: their activations stay in the processor's cache
 GPU_CHUNK_TOKENS = 50_000
 
 
