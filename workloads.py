@@ -38,7 +38,7 @@ from vocabulary import general_words, nouns
 
 BATCH, AUX_BATCH, N_CTX = 32, 64, 16
 REGION_WIDTH = 1024
-MATRIX_SHAPES = [(1576, 3072, 768), (2048, 2048, 2048)]  # rows, inputs, outputs: the encoder's own, and a square
+MATRIX_SHAPES = [(1576, 3072, 768), (2048, 2048, 2048)]  # rows, inputs, outputs: like the encoder's, and a square
 
 Workload = tuple[Callable[[], object], float]  # what to time, and the floating-point operations needed, if counted
 
