@@ -1,120 +1,22 @@
-"""Folders and lists -> photo paths and their classes. Nothing here opens a photo or writes a file."""
+"""What a run trains on: the few-shot draw, the auxiliary photos, and the photos and views of each step."""
 
 import os
 import random
-import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
-from class_names import first_two_columns, read_lines
-from cli import InputError, first_few
+import torch
+from torch import Tensor
 
-# HEIC cannot be read, but is listed so that it is refused by name and not passed over.
-SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".ppm", ".pgm", ".avif", ".heic", ".heif"),
-)
-UNLABELLED = ""
-
-Classes = dict[str, list[str]]  # class, or UNLABELLED -> photos
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__")
-
-
-def is_photo(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
-
-
-def scan(folder: str | Path) -> tuple[list[str], list[str]]:
-    """The photos and the subfolders directly in a folder, sorted."""
-    photos, folders = [], []
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if not is_hidden(entry.name):
-                if entry.is_dir():
-                    folders.append(entry.path)
-                elif is_photo(entry.name):
-                    photos.append(entry.path)
-                elif entry.is_symlink() and not os.path.exists(entry.path):
-                    raise InputError(f"{entry.path} is a link to something that is not there. Mend or remove it.")
-    return sorted(photos), sorted(folders)
-
-
-def walk(folder: str | Path, above: tuple[str, ...] = ()) -> list[str]:
-    """All photos below a folder. Links are followed, except back up to a folder on the way here."""
-    real = os.path.realpath(folder)
-    if real in above:
-        return []
-    photos, folders = scan(folder)
-    return photos + [photo for child in folders for photo in walk(child, (*above, real))]
-
-
-def read_list(file: Path) -> dict[str, str]:
-    """Path -> class. A line is a path, absolute or from the list's folder, then optionally a tab and the class."""
-    listed: dict[str, str] = {}
-    for number, line in read_lines(file, errors="surrogateescape"):  # a file's name need not be UTF-8
-        path, label = first_two_columns(file, number, line)
-        if not is_photo(path):
-            path = re.sub(r" +-?\d+$", "", path)  # OpenOOD's lists end in a class number
-        if not is_photo(path) or "\0" in path:
-            raise InputError(f"{file}, line {number}: {line[:60]!r} is not a photo's path. Give one a line, in UTF-8.")
-        label = label or os.path.basename(os.path.dirname(path))
-        if listed.setdefault(os.path.join(file.parent, os.path.expanduser(path)), label) != label:
-            raise InputError(f"{file}, line {number}: {path} is listed under two classes. Keep one.")
-    if missing := [path for path in listed if not os.path.isfile(path)]:
-        raise InputError(f"{file} lists photos that are not there: {first_few(missing)}. Paths start from its folder.")
-    return listed
-
-
-def list_lines(classes: Classes) -> list[str]:
-    """The lines that read_list() takes back, from any folder."""
-    return [f"{os.path.abspath(path)}\t{label}".rstrip("\t") for label, paths in classes.items() for path in paths]
-
-
-def photos_by_class(source: Path) -> Classes:
-    """Class -> photos, for a folder, a list or one photo. Photos outside any class folder are under UNLABELLED."""
-    groups: Classes = {}
-    if source.is_dir():
-        loose, folders = scan(source)
-        groups = {UNLABELLED: loose} if loose else {}
-        groups |= {os.path.basename(folder): walk(folder, (os.path.realpath(source),)) for folder in folders}
-    elif not source.exists():
-        raise InputError(f"{source} does not exist. Give a folder of photos, or a list of them.")
-    elif is_photo(source.name):
-        groups = {UNLABELLED: [str(source)]}
-    else:
-        for path, label in read_list(source).items():
-            groups.setdefault(label, []).append(path)
-    if not any(groups.values()):
-        raise InputError(f"{source} holds no photos. Their names must end in one of {' '.join(SUFFIXES[:-2])}.")
-    merged: Classes = {}
-    for label, paths in groups.items():
-        merged.setdefault(unicodedata.normalize("NFC", label.strip()), []).extend(paths)  # macOS stores accents apart
-    return dict(sorted(merged.items()))
-
-
-def all_photos(classes: Classes) -> list[str]:
-    return [path for paths in classes.values() for path in paths]
-
-
-def find_photos(source: Path) -> list[str]:
-    return all_photos(photos_by_class(source))
-
-
-def labelled_photos(source: Path) -> Classes:
-    """Class -> photos, where every photo has a class, every class a photo, and there are two classes or more."""
-    classes = photos_by_class(source)
-    if UNLABELLED in classes:
-        loose = first_few(classes[UNLABELLED], 3)
-        raise InputError(f"{source} has photos outside any class folder: {loose}. Put each class in its own folder.")
-    if empty := [label for label, paths in classes.items() if not paths]:
-        raise InputError(f"{source} has class folders with no photo: {first_few(empty)}. Fill or remove them.")
-    if len(classes) < 2:
-        raise InputError(f"{source} has only one class, {next(iter(classes))}. At least two are needed.")
-    return classes
+from apt_ood import runs
+from apt_ood.data import folders, photos
+from apt_ood.data.class_names import match_classes, name_classes
+from apt_ood.data.features import Request
+from apt_ood.data.folders import Classes
+from apt_ood.errors import InputError, first_few, warn
 
 
 def draw_shots(classes: Classes, shots: int | None, seed: int) -> Classes:
@@ -126,15 +28,102 @@ def draw_shots(classes: Classes, shots: int | None, seed: int) -> Classes:
     return {label: sorted(random.Random(f"{seed} {label}").sample(paths, shots)) for label, paths in classes.items()}
 
 
-def set_names(sources: Sequence[Path]) -> list[str]:
-    """Each set's folder or list name, with as many parent folders as tell it from the others and from "id"."""
-    absolute = [Path(os.path.abspath(source)) for source in sources]
-    if len(set(absolute)) < len(absolute):
-        raise InputError("--ood names the same set twice. Give each once.")
-    parts = [path.parts if path.is_dir() else (*path.parent.parts, path.stem) for path in absolute]
-    names = []
-    for own, path in zip(parts, absolute, strict=True):
-        endings = (own[-depth:] for depth in range(1, len(own) + 1))
-        unique = (end for end in endings if end != ("id",) and sum(other[-len(end) :] == end for other in parts) == 1)
-        names.append("/".join(next(unique, (str(path),))))
-    return names
+@dataclass
+class TrainingData:
+    classes: Classes
+    names: list[str]
+    paths: list[str]
+    targets: Tensor  # [photos], indices into `classes`
+    digests: list[str]
+    aux_paths: list[str]
+    aux_sizes: list[int]
+
+    def identity(self, aux_drawn: Iterable[str]) -> dict[str, Any]:
+        """What must be unchanged for a run to be resumed or skipped. Of a pool, only what is drawn is read."""
+        return {
+            "class_names": dict(zip(self.classes, self.names, strict=True)),
+            "training_photos": runs.digest((self.digests, self.targets.tolist())),
+            "auxiliary_photos": runs.digest(self.aux_sizes),
+            "auxiliary_photos_drawn": runs.digest(list(map(photos.file_digest, aux_drawn))),
+        }
+
+    def photo_lists(self) -> dict[str, list[str]]:
+        """Lists that --train and --aux take back."""
+        return {
+            "train_photos.txt": folders.list_lines(self.classes),
+            "aux_photos.txt": [os.path.abspath(path) for path in self.aux_paths],
+        }
+
+
+def read_training_data(
+    train: Path, aux: Path | None, classnames: Path | None, shots: int | None, seed: int
+) -> TrainingData:
+    classes = draw_shots(folders.labelled_photos(train), shots, seed)
+    labels = list(classes)
+    names = name_classes(labels, train, classnames)
+    paths = folders.all_photos(classes)
+    targets = torch.tensor([index for index, label in enumerate(labels) for _ in classes[label]])
+    photos.check_photos(paths)
+    digests = list(map(photos.file_digest, paths))
+
+    aux_classes = folders.photos_by_class(aux) if aux else {}
+    aux_paths = folders.all_photos(aux_classes)
+    aux_sizes = [os.path.getsize(path) if os.path.exists(path) else 0 for path in aux_paths]
+    if aux and all(map(photos.problem_of, aux_paths)):
+        raise InputError(f"--aux {aux} has no readable photo ({first_few(aux_paths, 2)}). Use JPEG or PNG.")
+
+    id_sizes, id_digests = {os.path.getsize(path) for path in paths}, set(digests)
+    same_size = (path for path, size in zip(aux_paths, aux_sizes, strict=True) if size in id_sizes)
+    overlap = [path for path in same_size if photos.file_digest(path) in id_digests]
+    overlap += [f"class {label}" for label in match_classes(list(aux_classes), labels, names)]
+    if overlap:
+        warn(f"the auxiliary and ID photos overlap: {first_few(overlap)}. build_aux.py removes such photos.")
+    return TrainingData(classes, names, paths, targets, digests, aux_paths, aux_sizes)
+
+
+@lru_cache(maxsize=8)
+def shuffled(count: int, seed: str) -> list[int]:
+    return random.Random(seed).sample(range(count), count)
+
+
+@dataclass
+class Schedule:
+    """Each step's photos and views follow from its number, so a resumed run needs no random state."""
+
+    id_paths: Sequence[str]
+    aux_paths: Sequence[str]
+    batch_size: int
+    aux_batch_size: int
+    crops: int  # views of an ID photo in a step
+    views: int | None  # to cycle through
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return max(1, len(self.id_paths) // self.batch_size)  # as in Dassl, a last partial batch is dropped
+
+    def view(self, draw: int) -> int:
+        return draw % self.views if self.views else draw
+
+    def id_indices(self, step: int) -> list[int]:
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        order = shuffled(len(self.id_paths), f"id {self.seed} {epoch}")
+        return order[batch * self.batch_size : (batch + 1) * self.batch_size]
+
+    def id_requests(self, step: int) -> list[Request]:
+        first = step // self.steps_per_epoch * self.crops
+        views = [self.view(draw) for draw in range(first, first + self.crops)]
+        return [(self.id_paths[index], view) for index in self.id_indices(step) for view in views]
+
+    def aux_draw(self, draw: int) -> Request:
+        """The pool is gone through again and again, in a new order and with the next view, regardless of epochs."""
+        lap, at = divmod(draw, len(self.aux_paths))
+        return self.aux_paths[shuffled(len(self.aux_paths), f"aux {self.seed} {lap}")[at]], self.view(lap)
+
+    def aux_requests(self, step: int) -> list[Request]:
+        size = self.aux_batch_size if self.aux_paths else 0
+        return list(map(self.aux_draw, range(step * size, (step + 1) * size)))
+
+    def aux_drawn(self, epochs: int) -> list[str]:
+        draws = epochs * self.steps_per_epoch * self.aux_batch_size
+        return [self.aux_draw(draw)[0] for draw in range(min(draws, len(self.aux_paths)))]

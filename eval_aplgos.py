@@ -10,8 +10,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-import cli
-from cli import InputError
+from apt_ood import cli
+from apt_ood.errors import InputError
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -19,9 +19,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("runs", type=Path, nargs="+", metavar="RUN", help="--output folders of train_aplgos.py")
     add("--id", type=Path, nargs="+", required=True, metavar="PATH", help="annotations [photos]")
-    add(
-        "--ood", type=Path, nargs="+", action="append", required=True, metavar="PATH", help="a folder, or JSON [photos]"
-    )
+    add("--ood", type=Path, nargs="+", action="append", required=True, metavar="PATH", help="photos, or JSON [photos]")
     add("--output", type=Path, required=True, metavar="OUT", help="folder for the results")
     add("--pictures", type=cli.natural_int, default=8, help="photos drawn of each set")
     add("--device", help="cpu, cuda or cuda:N (default: cuda where present)")
@@ -36,39 +34,37 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
-import datasets
-import files
-import plots
-import processes
-import runs
-import tables
-from aplgos import OodDetector
-from backbone import pick_device
-from box_metrics import Boxes, detection_quality
-from detection_data import Scene, label_scenes, load_photo, read_scenes
-from features import progress_is_off
-from metrics import ood_metrics
+from apt_ood import files, processes, runs
+from apt_ood.data import folders, photos
+from apt_ood.objects.annotations import Scene, label_scenes, load_photo, read_scenes
+from apt_ood.objects.aplgos import new_detector
+from apt_ood.objects.box_metrics import Boxes, detection_quality
+from apt_ood.processes import pick_device
+from apt_ood.reports import plots, tables
+from apt_ood.scoring.metrics import ood_metrics, threshold95
+from train_aplgos import default_flags
 
 COLUMNS = {"fpr95": "FPR95", "auroc": "AUROC", "aupr": "AUPR", "map": "mAP", "map50": "mAP at 0.5"}
+NO_METRICS: dict[str, Any] = dict.fromkeys(("fpr95", "auroc", "aupr"))
 
 
 def read_run(folder: Path) -> dict[str, Any]:
     if not (folder / runs.DETECTOR).is_file():
         raise InputError(f"{folder} has no {runs.DETECTOR}. Give the --output of a train_aplgos.py that finished.")
-    return runs.load(folder / runs.DETECTOR)
+    run = runs.load(folder / runs.DETECTOR)
+    return run | {"flags": default_flags() | run["flags"]}
 
 
 @torch.no_grad()
 def detect(run: dict[str, Any], sets: dict[str, list[Scene]], device: torch.device) -> dict[str, list[Boxes]]:
-    detector = OodDetector(argparse.Namespace(**run["flags"]), len(run["classes"]), run["text_width"])
+    detector = new_detector(run["flags"], len(run["classes"]), run["text_width"])
     detector.load_state_dict(run["state"])
     detector.to(device).eval()
     detections = {}
     for name, scenes in sets.items():
         share = []
-        for scene in tqdm(processes.my_share(scenes), desc=name, unit="photo", leave=False, disable=progress_is_off()):
+        for scene in processes.progress(processes.my_share(scenes), desc=name, unit="photo", leave=False):
             boxes = detector.boxes.detect(load_photo(scene.path).to(device))
             boxes["score"] = detector.score(boxes.pop("features"))
             share.append({column: values.cpu().numpy() for column, values in boxes.items()})
@@ -76,19 +72,15 @@ def detect(run: dict[str, Any], sets: dict[str, list[Scene]], device: torch.devi
     return detections
 
 
-def judge(
-    detections: dict[str, list[Boxes]], box_threshold: float
-) -> tuple[dict[str, list[Boxes]], dict[str, np.ndarray]]:
+def judge(found: dict[str, list[Boxes]], box_threshold: float) -> tuple[dict[str, list[Boxes]], dict[str, np.ndarray]]:
     """The confident boxes, each with `known` at the score that accepts 95% of the ID ones; and each set's scores."""
-    kept = {
-        name: [
-            {column: values[boxes["top_probability"] >= box_threshold] for column, values in boxes.items()}
-            for boxes in each
-        ]
-        for name, each in detections.items()
-    }
+
+    def confident(boxes: Boxes) -> Boxes:
+        return {column: values[boxes["top_probability"] >= box_threshold] for column, values in boxes.items()}
+
+    kept = {name: list(map(confident, each)) for name, each in found.items()}
     scores = {name: np.concatenate([boxes["score"] for boxes in each]) for name, each in kept.items()}
-    threshold = np.sort(scores["id"])[len(scores["id"]) // 20] if len(scores["id"]) else np.inf
+    threshold = threshold95(scores["id"]) if len(scores["id"]) else np.inf
     for boxes in (boxes for each in kept.values() for boxes in each):
         boxes["known"] = boxes["score"] >= threshold
     return kept, scores
@@ -120,12 +112,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     processes.start()
     device = pick_device(args.device)
     sets = {"id": read_scenes(args.id)[0]}
-    for name, paths in zip(datasets.set_names([paths[0] for paths in args.ood]), args.ood, strict=True):
+    for name, paths in zip(folders.set_names([paths[0] for paths in args.ood]), args.ood, strict=True):
         sets[name] = read_scenes(paths, annotated=False)[0]
     if not any(scene.boxes for scene in sets["id"]):
         raise InputError(f"--id {args.id[0]} has no boxes. Give annotated photos of the known classes.")
-    folders, described = list({folder.resolve(): folder for folder in args.runs}.values()), []
-    for folder in folders:
+    distinct, described = list({folder.resolve(): folder for folder in args.runs}.values()), []
+    for folder in distinct:
         run = read_run(folder)
         label_scenes(sets["id"], run["classes"])
         described.append((str(folder), run["flags"]))
@@ -133,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     results: list[dict[str, Any]] = []
     rows: list[list[object]] = []
-    for number, (folder, method) in enumerate(zip(folders, tables.method_names(described), strict=True), start=1):
+    for number, (folder, method) in enumerate(zip(distinct, tables.method_names(described), strict=True), start=1):
         run = read_run(folder)
         detections = detect(run, sets, device)
         if not processes.is_first():
@@ -144,30 +136,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         rows += box_rows(str(folder), run["classes"], sets, kept)
         for name in list(sets)[1:]:
             counts = {"n_id": len(scores["id"]), "n_ood": len(scores[name])}
-            figures = (
-                ood_metrics(scores["id"], scores[name])
-                if all(counts.values())
-                else dict.fromkeys(("fpr95", "auroc", "aupr"))
-            )
-            results.append(
-                {
-                    "run": str(folder),
-                    "method": method,
-                    "ood": name,
-                    **figures,
-                    **quality,
-                    **counts,
-                    "format": runs.FORMAT,
-                }
-            )
+            metrics = ood_metrics(scores["id"], scores[name]) if all(counts.values()) else NO_METRICS
+            row = {"run": str(folder), "method": method, "ood": name}
+            results.append(row | metrics | quality | counts | {"format": runs.FORMAT})
         for name, scenes in sets.items():
-            if shown := [(scene, boxes) for scene, boxes in zip(scenes, kept[name], strict=True) if len(boxes["box"])][
-                : args.pictures
-            ]:
-                pictures = [(load_photo(scene.path).permute(1, 2, 0).numpy(), boxes) for scene, boxes in shown]
-                plots.boxes(
-                    pictures, run["classes"], args.output / f"{number}-{folder.name}-{name.replace('/', '-')}.png"
-                )
+            shown = [(scene, boxes) for scene, boxes in zip(scenes, kept[name], strict=True) if len(boxes["box"])]
+            if pictures := [(np.asarray(photos.read(scene.path)), boxes) for scene, boxes in shown[: args.pictures]]:
+                file_name = f"{number}-{folder.name}-{name.replace('/', '-')}.png"
+                plots.boxes(pictures, run["classes"], args.output / file_name)
     if processes.is_first():
         header = ["run", "set", "path", "left", "top", "right", "bottom", "prediction", "probability", "score", "known"]
         files.write_csv(args.output / "boxes.csv", header, rows)

@@ -7,12 +7,12 @@ Flags after -- go to every train_apt.py, as in: -- --epochs 5 --views 8. Presets
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import cli
-from cli import InputError
-from presets import METHODS, PRESETS, Preset
+from apt_ood import cli
+from apt_ood.errors import InputError, warn
+from apt_ood.paper.presets import PRESETS
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -47,12 +47,14 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         parser.error("--data stands in place of --train, --id, --ood and --aux-source")
     if args.data and not (args.imagenet21k or args.aux):
         parser.error("--data needs --imagenet21k, or auxiliary photos of your own with --aux")
-    if not args.data and not (
-        args.train and args.id and (args.ood or args.hard) and bool(args.aux) != bool(args.aux_source)
-    ):
+    has_own_data = args.train and args.id and (args.ood or args.hard) and bool(args.aux) != bool(args.aux_source)
+    if not (args.data or has_own_data):
         parser.error("give --data, or all of --train, --id, --ood and one of --aux and --aux-source")
     if "--method" in {flag.partition("=")[0] for flag in args.train_flags}:
         parser.error("the preset sets --method itself")
+    args.shots, args.seeds = args.shots or PRESETS[args.preset].shots, list(dict.fromkeys(args.seeds))
+    if len(set(args.shots)) < len(args.shots):
+        parser.error("--shots names a number twice")
     args.cache = args.cache or args.output / "cache"
     return args
 
@@ -64,22 +66,36 @@ import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
 
-import datasets
-import eval_glmcm
-import files
-import paper
-import photos
-import plots
-import tables
+import build_aux
 import train_apt
-from backbone import pick_device
-from class_names import name_classes
-from experiment_data import Task, plan_data
+from apt_ood import files
+from apt_ood.curation.sources import WNID_LISTS, locate_classes, missing_classes, read_class_list
+from apt_ood.data import folders, photos
+from apt_ood.data.class_names import class_indices, name_classes
+from apt_ood.paper import figures
+from apt_ood.paper.data_root import DataRoot, Task
+from apt_ood.paper.figures import HARD_SET
+from apt_ood.paper.presets import VARIANTS, Preset
+from apt_ood.processes import pick_device
+from apt_ood.reports import plots, tables
+from datasets import draw_shots
+from eval_glmcm import evaluate
 from report import write_report
+
+CLASSES_REMOVED_BY_THE_PAPER = 23
+
+
+@dataclass
+class Data:
+    tasks: list[Task]
+    aux: Path
+    departures: list[str]  # why the paper's figures do not compare; empty if they do
+    curation: dict[str, Any]  # arguments of build_aux.build(), if `aux` is still to be made
 
 
 @dataclass
@@ -87,69 +103,98 @@ class Job:
     name: str  # its row in the table, shared with its other seeds
     curve: str  # in a sweep, its line and its place on it
     value: float | None
-    folder: Path
-    flags: list[str]
+    flags: dict[str, Any]
 
 
-def plan_jobs(args: argparse.Namespace, preset: Preset, task: Task, aux: Path) -> list[Job]:
-    common = [f"--train={task.train}", *([f"--classnames={task.classnames}"] if task.classnames else [])]
-    common += cli.model_flags(args) + args.train_flags
-    jobs = []
-    for shots in args.shots or preset.shots:
-        for method in preset.methods:
-            flags = [*common, *METHODS[method].split(), f"--shots={shots}"]
-            default = vars(train_apt.parse_args([*flags, "--output=."])).get(preset.sweep.replace("-", "_"))
-            for value in preset.values or [None]:
-                variant, swept = method, []
-                if (preset.sweep, value) == ("aux-batch-size", 0):
-                    variant = method.partition("+")[0]
-                elif value != default:  # the default's run is that of the other presets
-                    variant, swept = f"{method} {preset.sweep}={value}", [f"--{preset.sweep}={value}"]
-                for seed in dict.fromkeys(args.seeds):
-                    stem = re.sub(r"[+ =]", "-", variant.lower())
-                    folder = args.output / "runs" / task.classes / f"{stem}-{shots}shot-seed{seed}"
-                    own = [
-                        *swept,
-                        *([f"--aux={aux}"] if "+" in variant else []),
-                        f"--seed={seed}",
-                        f"--output={folder}",
-                    ]
-                    jobs.append(Job(f"{variant}, {shots}-shot", f"{method}, {shots}-shot", value, folder, flags + own))
-    return jobs
+def own_data(args: argparse.Namespace) -> Data:
+    task = Task("own", args.train, args.id, args.ood, args.hard, args.classnames)
+    tested = {"id": args.id, "ood": args.ood + args.hard, "test": [args.train], "classnames": args.classnames}
+    curation = {"source": args.aux_source, **tested} if args.aux_source else {}
+    return Data([task], args.aux or args.output / "lists/aux.txt", ["these are other photos"], curation)
+
+
+def paper_data(args: argparse.Namespace, task_names: Sequence[str]) -> Data:
+    """Finds and lists everything, and loads no model."""
+    lists, needed = args.output / "lists", " ".join(task_names) if args.aux else "standard hard"
+    root = DataRoot(args.data, lists, with_standard_sets="standard" in needed)
+    departures = root.departures
+
+    def wnid_list(name: str) -> str:
+        if not args.imagenet21k:
+            raise InputError(f"{args.preset} tests on {HARD_SET}: give --imagenet21k, or the set itself with --hard.")
+        classes, present = (
+            str(args.lists / WNID_LISTS[name][0]) if args.lists else name,
+            locate_classes(args.imagenet21k),
+        )
+        if missing := missing_classes(args.imagenet21k, read_class_list(classes), present, args.allow_missing):
+            departures.append(f"{name} lacks {len(missing)} classes")
+        return classes
+
+    curation: dict[str, Any] = {}
+    if not args.aux:  # the paper removes whole classes, so no single photo is dropped for its looks
+        curation = {"source": args.imagenet21k, "classes": wnid_list("imagenet-extra"), "allow_missing": True}
+        curation |= {"id": root.val, "ood": root.standard, "test": [lists / f"{HARD_SET}.txt"]}
+        curation |= {"drop_classes": CLASSES_REMOVED_BY_THE_PAPER, "look_alike": 1}
+    if args.hard:
+        root.write(HARD_SET, {folders.UNLABELLED: [path for each in args.hard for path in folders.find_photos(each)]})
+        departures.append("the hard set is your own")
+    elif "hard" in needed:
+        root.build_hard_set(args.imagenet21k, read_class_list(wnid_list("imagenet-1k-ood")))
+    if args.aux:
+        departures.append("the auxiliary photos are your own")
+    if args.train_flags or args.backbone not in (None, cli.DEFAULT_BACKBONE):
+        departures.append("the settings are not the paper's")
+    for departure in departures:
+        warn(f"{departure}.")
+    tasks = [root.task(name, args.classnames) for name in task_names]
+    return Data(tasks, args.aux or lists / "ImageNet-Extra-2.0.txt", departures, curation)
+
+
+def plan_jobs(args: argparse.Namespace, preset: Preset, task: Task, aux: Path) -> Iterator[Job]:
+    common = train_apt.parse_flags(args.train_flags) | cli.model_options(args)
+    common |= {"train": task.train, "classnames": task.classnames}
+    swept = preset.sweep.replace("-", "_")
+    for shots, method, value, seed in product(args.shots, preset.methods, preset.values or [None], args.seeds):
+        name, flags = method, VARIANTS[method]
+        if value != vars(train_apt.settings(**common | flags)).get(swept):  # the default's run is the other presets'
+            name, flags = f"{method} {preset.sweep}={value}", flags | {swept: value}
+        if flags.get("aux_batch_size") == 0:  # that is the method without auxiliary photos
+            name, flags = next(item for item in VARIANTS.items() if item[1] == {"method": flags["method"]})
+        folder = (
+            args.output / "runs" / task.runs_folder / re.sub("[+ =]", "-", f"{name} {shots}shot seed{seed}").lower()
+        )
+        own = {"aux": aux if flags.get("aux") else None, "shots": shots, "seed": seed, "output": folder}
+        yield Job(f"{name}, {shots}-shot", f"{method}, {shots}-shot", value, common | flags | own)
 
 
 def check_task(task: Task, most_shots: int) -> None:
     """Every mistake in the folders should surface now, not after hours of training."""
-    classes = datasets.draw_shots(datasets.labelled_photos(task.train), most_shots, seed=0)
-    names = name_classes(list(classes), task.train, task.classnames)
-    eval_glmcm.id_targets(list(classes), names, eval_glmcm.id_classes(task.id), task.id)
-    datasets.set_names(task.ood + task.hard)
-    photos.check_photos(path for source in (task.id, *task.ood, *task.hard) for path in datasets.find_photos(source))
+    labels = list(draw_shots(folders.labelled_photos(task.train), most_shots, seed=0))
+    names, tested = name_classes(labels, task.train, task.classnames), folders.photos_by_class(task.id)
+    class_indices(tested, labels, names, f"--id {task.id}")
+    photos.check_photos(folders.all_photos(tested) + folders.all_photos(folders.named_sets(task.ood + task.hard)))
 
 
-_worker_device = ""
+def train_on_own_device(flags: dict[str, Any]) -> None:
+    train_apt.train_run(**flags | {"device": multiprocessing.current_process().name})
 
 
-def _take_device(devices: Any) -> None:
-    global _worker_device
-    _worker_device = devices.get()
-
-
-def _train_in_worker(flags: list[str]) -> None:
-    train_apt.main([*flags, f"--device={_worker_device}"])
+def take_device(free: Any) -> None:
+    """A worker is named after the device that it keeps."""
+    multiprocessing.current_process().name = free.get()
 
 
 def train_all(jobs: Sequence[Job], devices: Sequence[str]) -> None:
     if len(devices) == 1:
         for job in jobs:
-            train_apt.main([*job.flags, f"--device={devices[0]}"])
+            train_apt.train_run(**job.flags)
         return
     context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
     free = context.SimpleQueue()
     for device in devices:
         free.put(device)
-    with ProcessPoolExecutor(len(devices), context, _take_device, (free,)) as workers:
-        list(workers.map(_train_in_worker, [job.flags for job in jobs]))
+    with ProcessPoolExecutor(len(devices), context, take_device, (free,)) as workers:
+        list(workers.map(train_on_own_device, [job.flags for job in jobs]))
 
 
 def plot_sweep(results: list[dict[str, Any]], hard: list[str], jobs: Sequence[Job], flag: str, path: Path) -> None:
@@ -161,26 +206,21 @@ def plot_sweep(results: list[dict[str, Any]], hard: list[str], jobs: Sequence[Jo
     plots.sweep(curves, flag, path)
 
 
-def score_and_report(
-    args: argparse.Namespace, task: Task, jobs: list[Job], folder: Path, departures: list[str]
-) -> None:
+def score_and_report(args: argparse.Namespace, task: Task, jobs: list[Job], out: Path, departures: list[str]) -> None:
     preset, sets = PRESETS[args.preset], task.ood + task.hard
-    flags = [f"--id={task.id}", *(f"--ood={path}" for path in sets), f"--output={folder}", *cli.model_flags(args)]
-    methods = ["zero-shot", *(job.name for job in jobs)]
-    results = eval_glmcm.evaluate(
-        eval_glmcm.parse_args([*flags, "--zero-shot", "--", *(str(job.folder) for job in jobs)]), methods
-    )
+    methods, trained = ["zero-shot", *(job.name for job in jobs)], [job.flags["output"] for job in jobs]
+    results = evaluate(trained, task.id, sets, out, zero_shot=True, methods=methods, **cli.model_options(args))
 
-    names = datasets.set_names(sets)
+    names = folders.set_names(sets)
     hard = names[len(task.ood) :]
-    quoted = [f"{method}, {shots}-shot" for method in preset.quoted for shots in args.shots or preset.shots]
-    published = None if departures else paper.published(methods + quoted, names)
+    quoted = [f"{method}, {shots}-shot" for method in preset.quoted for shots in args.shots]
+    published = None if departures else figures.published(methods + quoted, names)
     note = 'Rows marked "paper" are quoted from Miao et al., ICCV 2025.'
     if departures:
         note = f"The paper's figures are left out: {'; '.join(departures)}."
     if preset.sweep:
-        plot_sweep(results, hard, jobs, preset.sweep, folder / "sweep.png")
-    table = write_report(folder, "glmcm", hard, published, [note], ["sweep.png"] if preset.sweep else [])
+        plot_sweep(results, hard, jobs, preset.sweep, out / "sweep.png")
+    table = write_report(out, "glmcm", hard, published, [note], ["sweep.png"] if preset.sweep else [])
     print(tables.as_text(table), note, sep="\n")
 
 
@@ -190,18 +230,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     devices = [str(pick_device(name)) for name in args.devices or ([args.device] if args.device else gpus or ["cpu"])]
     args.device = devices[0]
-    if args.shots and len(set(args.shots)) < len(args.shots):
-        raise InputError("--shots names a number twice.")
     files.prepare_folder(args.output)
-    data = plan_data(args, preset.tasks)
-    jobs = [plan_jobs(args, preset, task, data.aux) for task in data.tasks]
+    if args.aux:
+        folders.find_photos(args.aux)
+    data = paper_data(args, preset.tasks) if args.data else own_data(args)
+    jobs = [list(plan_jobs(args, preset, task, data.aux)) for task in data.tasks]
     for task in data.tasks:
-        check_task(task, max(args.shots or preset.shots))
+        check_task(task, max(args.shots))
 
-    data.curate()
+    if data.curation:
+        build_aux.build(**data.curation, output=data.aux, exclude=args.exclude, **cli.model_options(args))
     for task, task_jobs in zip(data.tasks, jobs, strict=True):
         train_all(task_jobs, devices)
-        folder = args.output / args.preset / (task.classes if len(data.tasks) > 1 else "")
+        folder = args.output / args.preset / (task.runs_folder if len(data.tasks) > 1 else "")
         score_and_report(args, task, task_jobs, folder, data.departures)
 
 

@@ -77,9 +77,10 @@ def split_crops(crops: Tensor, class_features: Tensor, kept: int) -> tuple[Tenso
     return ranked[:, :kept].flatten(0, 1), ranked[:, -kept:].flatten(0, 1)
 
 
-def idlike_outlier(logits: Tensor, n_classes: int) -> Tensor:
-    """IDLike: log of the probability that outlier crops [crops, classes + OOD prompts] give the ID prompts."""
-    return (logits.softmax(dim=-1)[:, :n_classes].sum(dim=-1) + 1e-16).log().mean()
+def idlike_outlier(logits: Tensor, ood_logits: Tensor) -> Tensor:
+    """IDLike: log of the probability that outlier crops give the classes, against the OOD prompts."""
+    probabilities = torch.cat([logits, ood_logits], dim=-1).softmax(dim=-1)
+    return (probabilities[:, : logits.shape[1]].sum(dim=-1) + 1e-16).log().mean()
 
 
 def idlike_diversity(ood_features: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import cli
-from cli import InputError, first_few
+from apt_ood import cli
+from apt_ood.errors import InputError, first_few, warn
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -37,31 +37,26 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 if __name__ == "__main__":
     cli.before_imports(parse_args)
 
-import datasets
-import files
-import tables
-from class_names import match_classes
-from predictor import Prediction, Predictor
+from apt_ood import files
+from apt_ood.data import folders
+from apt_ood.data.class_names import class_indices
+from apt_ood.reports import tables
+from apt_ood.scoring.predictor import Prediction, Predictor
 
 COLUMNS = ["path", "prediction", "score", "known", "error"]
 
 
 def photos_named(path: Path) -> list[str]:
     """A file named on the command line is a photo whatever its ending, unless it is a list."""
-    return [str(path)] if path.is_file() and path.suffix.lower() != ".txt" else datasets.find_photos(path)
+    return [str(path)] if path.is_file() and path.suffix.lower() != ".txt" else folders.find_photos(path)
 
 
 def calibrate(predictor: Predictor, folder: Path, accept: float) -> None:
-    classes = datasets.photos_by_class(folder)
-    named = [label for label, paths in classes.items() if label and paths]
-    known = match_classes(named, predictor.run.labels, predictor.run.class_names)
-    if known and (others := [label for label in named if label not in known]):
-        raise InputError(f"--calibrate {folder} has classes that the run has not: {first_few(others)}. Move them out.")
-    threshold = predictor.calibrate(datasets.all_photos(classes), accept)
-    print(
-        f"Stored the threshold {threshold:.6g}, which accepts {100 * accept:g}% of such photos on average.",
-        file=sys.stderr,
-    )
+    classes = folders.photos_by_class(folder)
+    named = {label: paths for label, paths in classes.items() if label}
+    class_indices(named, predictor.run.labels, predictor.run.class_names, f"--calibrate {folder}")
+    threshold = predictor.calibrate(folders.all_photos(classes), accept)
+    print(f"Stored the threshold {threshold:.6g}, to accept {100 * accept:g}% of such photos.", file=sys.stderr)
 
 
 def as_row(result: Prediction) -> list[object]:
@@ -83,9 +78,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         files.prepare_file(args.output, ".csv")
     if args.regions:
         files.prepare_folder(args.regions)
-    predictor = Predictor(args.run, args.score, args.backbone, args.device, args.precision, args.cache, args.cache_gb)
+    predictor = Predictor(args.run, args.score, **cli.model_options(args))
     if args.calibrate:
-        calibrate(predictor, args.calibrate, 0.95 if args.accept is None else args.accept)
+        calibrate(predictor, args.calibrate, cli.DEFAULT_ACCEPT if args.accept is None else args.accept)
     if not paths:
         return
 
@@ -95,14 +90,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         print_table(results)
     if args.regions:
-        from show_regions import draw_evidence  # matplotlib is slow to import
+        from apt_ood.reports.regions import draw_evidence  # matplotlib is slow to import
 
         draw_evidence(predictor, [result for result in results if not result.error], args.regions)
     if predictor.threshold is None:
-        print(
-            "No verdicts, as the run has no threshold: add --calibrate DIR, with held-out photos of its classes.",
-            file=sys.stderr,
-        )
+        warn("no verdicts, as the run has no threshold: add --calibrate DIR, with held-out photos of its classes.")
     if errors := [result.error for result in results if result.error]:
         raise InputError(f"{len(errors)} of {len(results)} photos have no result: {first_few(errors, 3)}.")
 

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-import cli
-from cli import InputError
+from apt_ood import cli
+from apt_ood.errors import InputError
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -28,9 +28,8 @@ from typing import Any
 
 import numpy as np
 
-import files
-import plots
-import tables
+from apt_ood import files
+from apt_ood.reports import plots, tables
 
 
 def first_seed_scores(folder: Path, results: Sequence[dict[str, Any]], score: str) -> dict[str, dict[str, np.ndarray]]:
@@ -42,17 +41,13 @@ def first_seed_scores(folder: Path, results: Sequence[dict[str, Any]], score: st
     if not first_runs:
         present = ", ".join(dict.fromkeys(row["score"] for row in results))
         raise InputError(f"--score {score} is not in {folder / 'results.json'}, which has {present}.")
-    values: dict[object, dict[str, list[float]]] = {
-        files.as_text_cell(run): defaultdict(list) for run in first_runs.values()
-    }
+    values: dict[str, dict[str, list[float]]] = {method: defaultdict(list) for method in first_runs}
+    methods = {files.as_text_cell(run): method for method, run in first_runs.items()}
     with open(folder / "scores.csv", encoding="utf-8", errors="replace", newline="") as file:
         for row in csv.DictReader(file):
-            if row["run"] in values:
-                values[row["run"]][row["set"]].append(float(row[score]))
-    return {
-        method: {name: np.array(each) for name, each in values[files.as_text_cell(run)].items()}
-        for method, run in first_runs.items()
-    }
+            if row["run"] in methods:
+                values[methods[row["run"]]][row["set"]].append(float(row[score]))
+    return {method: {name: np.array(each) for name, each in sets.items()} for method, sets in values.items()}
 
 
 def write_report(

@@ -3,14 +3,14 @@
 #
 #   bash run_all.sh                    the synthetic demo: a few minutes on 2 CPU cores
 #   bash run_all.sh test               the tests
-#   bash run_all.sh photos DIR ...     your own class folders -> a calibrated detector (own_photos.py --help)
+#   bash run_all.sh photos DIR ...     your own class folders -> a calibrated detector (--help lists the flags)
 #   bash run_all.sh imagenet ...       SCT and SCT+APT on the paper's data (the preset "apt")
 #   bash run_all.sh PRESET ...         apt, main, table1 to table5, fig4a, fig4b, fig5, fig5c or fig5d,
 #                                      on the paper's data or your folders (experiments.py --help)
-#   bash run_all.sh fig6 ...           ALK's foreground on your photos, Figs. 2 and 6 (show_regions.py --help)
+#   bash run_all.sh fig6 ...           ALK's foreground on your photos, Figs. 2 and 6
 #   bash run_all.sh aplgos-demo        the object detectors APLGOS, VOS and plain on synthetic scenes, on a CPU
 #   bash run_all.sh aplgos-voc         the same on the PASCAL VOC benchmark in DATA (docs/aplgos.md)
-#   bash run_all.sh benchmark ...      speed beside stock CLIP (benchmark.py --help)
+#   bash run_all.sh benchmark ...      speed beside stock CLIP
 #   bash run_all.sh setup              only make the environment
 #
 # OUTPUT  where results go (default: ./output)
@@ -40,9 +40,9 @@ EOF
     cp "$here/pyproject.toml" "$here/.venv/installed.toml"
 }
 
-stage() {
+stage() {  # -P: nothing is imported from the folder that the user is in
     setup
-    "$PYTHON" "$here/$1.py" "${@:2}"
+    PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH} "$PYTHON" -P -m "$@"
 }
 
 demo() {  # flags such as --backbone and --device go to each stage that loads CLIP
@@ -51,7 +51,7 @@ demo() {  # flags such as --backbone and --device go to each stage that loads CL
     local model=(--cache "$out/cache" "$@")
     local tests=(--id "$data/val" --ood "$data/ood/look-alike" "$data/ood/unrelated")
     local training=(--train "$data/train" --views 4 --epochs 50 "${model[@]}")
-    stage make_demo --output "$data"
+    stage tools.make_demo --output "$data"
     stage build_aux --source "$data/pool" "${tests[@]}" --output "$out/aux.txt" "${model[@]}"
     stage train_apt "${training[@]}" --output "$out/sct"
     stage train_apt "${training[@]}" --aux "$out/aux.txt" --output "$out/sct-apt"
@@ -85,7 +85,7 @@ aplgos_demo() {  # flags go to train_aplgos.py
         --proposals 64 --rois 32 --batch-size 8 --steps 300 --warmup-steps 50 --detector-steps 100 --prompt-steps 70
         --queue 200 --prompt-queue 50 --lr 0.001 "$@"
     )
-    stage make_scenes --output "$data"
+    stage tools.make_scenes --output "$data"
     object_detectors "$output/scenes" "${SEEDS:-1}"
 }
 
@@ -109,12 +109,12 @@ usage() { sed -n '2,/^set /s/^# \{0,1\}//p' "${BASH_SOURCE[0]}"; }
 case $command in
     demo) demo "$@" ;;
     setup) setup ;;
-    test) setup; cd "$here"; "$PYTHON" -m pytest "$@" ;;
-    photos) stage own_photos --output "$output/photos" "$@" ;;
-    fig2 | fig6) stage show_regions --output "$output/$command.png" "$@" ;;
+    test) setup; cd "$here"; "$PYTHON" -m pytest --numprocesses=2 --dist=loadfile "$@" ;;
+    photos) stage tools.own_photos --output "$output/photos" "$@" ;;
+    fig2 | fig6) stage tools.show_regions --output "$output/$command.png" "$@" ;;
     aplgos-demo) aplgos_demo "$@" ;;
     aplgos-voc) aplgos_voc "$@" ;;
-    benchmark) stage benchmark "$@" ;;
+    benchmark) stage tools.benchmark "$@" ;;
     imagenet) experiment apt "$@" ;;
     apt | main | table* | fig*) experiment "$command" "$@" ;;
     -h | --help | help) usage ;;

@@ -8,13 +8,16 @@ The same command resumes a run that was stopped, and skips one that finished.
 
 import argparse
 from collections.abc import Sequence
+from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
-import cli
-from cli import InputError, first_few, natural_int, positive_float, positive_int, weight
+from apt_ood import cli
+from apt_ood.cli import natural_int, positive_float, positive_int, weight
+from apt_ood.errors import InputError, first_few
 
 
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+def new_parser() -> argparse.ArgumentParser:
     parser = cli.new_parser(__doc__)
     add = parser.add_argument_group("data and method").add_argument
     add("--train", type=Path, nargs="+", action="append", required=True, metavar="PATH", help="annotations [photos]")
@@ -61,6 +64,11 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--save-every", type=positive_int, default=200, help="steps between log lines and checkpoints")
     add("--backbone", help="the CLIP whose text encoder is used: a name or a file (default: ViT-B/16)")
     add("--device", help="cpu, cuda or cuda:N (default: cuda where present)")
+    return parser
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = new_parser()
     args = parser.parse_args(argv)
     before_phase_3 = {"plain": 0, "vos": args.detector_steps, "aplgos": args.detector_steps + args.prompt_steps}
     if args.steps <= before_phase_3[args.method]:
@@ -75,7 +83,6 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 if __name__ == "__main__":
     cli.before_imports(parse_args)
 
-import hashlib
 import os
 import random
 from collections import Counter
@@ -84,19 +91,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-import processes
-import runs
-from aplgos import Objective, OodDetector
-from backbone import load_backbone, pick_device
-from class_names import read_lines
-from detection_data import Scene, label_scenes, read_scenes, training_example
-from features import progress_is_off
-from region_prompts import SENTENCES, RegionPrompts
-from schedule import shuffled
+from apt_ood import processes, runs
+from apt_ood.clip.backbone import load_backbone
+from apt_ood.data import photos
+from apt_ood.data.class_names import read_lines
+from apt_ood.objects.annotations import Scene, label_scenes, read_scenes, training_example
+from apt_ood.objects.aplgos import Objective, Training, from_flags, new_detector
+from apt_ood.objects.region_prompts import SENTENCES, RegionPrompts
+from apt_ood.processes import pick_device
+from datasets import shuffled
 
 NOT_SETTINGS = ("output", "device", "save_every", "train", "classes", "sentences", "backbone")
+
+Example = tuple[Tensor, dict[str, Tensor]]  # a photo, and its boxes and labels
+
+
+def default_flags() -> dict[str, Any]:
+    return runs.plain_flags(vars(new_parser().parse_args(["--train=.", "--output=."])), NOT_SETTINGS)
 
 
 def learning_rate(args: argparse.Namespace, step: int) -> float:
@@ -104,12 +116,10 @@ def learning_rate(args: argparse.Namespace, step: int) -> float:
     return args.lr * min(1, (step + 1) / args.warmup_steps) * 0.1**cuts
 
 
-def batches(
-    args: argparse.Namespace, scenes: list[Scene], steps: range
-) -> Iterator[list[tuple[Tensor, dict[str, Tensor]]]]:
+def batches(args: argparse.Namespace, scenes: list[Scene], steps: range) -> Iterator[list[Example]]:
     """This process's share of each step's photos, decoded a step ahead."""
 
-    def load(draw: int) -> tuple[Tensor, dict[str, Tensor]]:
+    def load(draw: int) -> Example:
         lap, at = divmod(draw, len(scenes))
         scene = scenes[shuffled(len(scenes), f"scenes {args.seed} {lap}")[at]]
         return training_example(scene, flip=random.Random(f"{args.seed} {draw}").random() < 0.5)
@@ -117,11 +127,8 @@ def batches(
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as readers:
         size = args.batch_size
         started = (readers.map(load, processes.my_share(range(step * size, (step + 1) * size))) for step in steps)
-        current = next(started, None)
-        while current:
-            following = next(started, None)
+        for current, _ in pairwise(chain(started, [iter(())])):
             yield list(current)
-            current = following
 
 
 def train(args: argparse.Namespace, objective: Objective, scenes: list[Scene], device: torch.device) -> None:
@@ -134,7 +141,7 @@ def train(args: argparse.Namespace, objective: Objective, scenes: list[Scene], d
     steps = range(log[-1]["step"] if log else 0, args.steps)
     recent: dict[str, list[float]] = {}
     objective.train()
-    with tqdm(initial=steps.start, total=steps.stop, unit="step", disable=progress_is_off()) as bar:
+    with processes.progress(initial=steps.start, total=steps.stop, unit="step") as bar:
         for step, examples in zip(steps, batches(args, scenes, steps), strict=True):
             torch.manual_seed(hash((args.seed, step, processes.rank())))  # so that resuming needs no random state
             optimizer.param_groups[0]["lr"] = learning_rate(args, step)
@@ -162,16 +169,10 @@ def train(args: argparse.Namespace, objective: Objective, scenes: list[Scene], d
 def read_data(args: argparse.Namespace) -> tuple[list[Scene], list[str]]:
     sets = [read_scenes(paths) for paths in args.train]
     scenes = [scene for members, _ in sets for scene in members]
-    listed = (
-        [line for _, line in read_lines(args.classes)]
-        if args.classes
-        else [name for _, names in sets for name in names]
-    )
+    listed = [line for _, line in read_lines(args.classes)] if args.classes else chain(*(names for _, names in sets))
     classes = list(dict.fromkeys(listed))
     label_scenes(scenes, classes)
-    counts = Counter(
-        label for scene in scenes for label, crowd in zip(scene.labels, scene.crowds, strict=True) if not crowd
-    )
+    counts = Counter(label for one in scenes for label, crowd in zip(one.labels, one.crowds, strict=True) if not crowd)
     if absent := [name for label, name in enumerate(classes) if not counts[label]]:
         raise InputError(f"--train has no box of {first_few(absent)}. List the other classes with --classes.")
     if not classes:
@@ -200,28 +201,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = pick_device(args.device)
     clip = load_backbone(args.backbone, args.device, "float32") if args.method == "aplgos" else None
     torch.manual_seed(args.seed)
-    text_width = clip.text.width if clip else 0
-    detector = OodDetector(args, len(classes), text_width, args.trunk_weights)
-    prompts = (
-        RegionPrompts(clip.text, classes, sentences, args.head_width, args.location == "explicit") if clip else None
-    )
-    objective = Objective(args, detector, len(classes), prompts).to(device)
+    flags, text_width = runs.plain_flags(vars(args), NOT_SETTINGS), clip.text.width if clip else 0
+    detector = new_detector(flags, len(classes), text_width, args.trunk_weights)
+    explicit = args.location == "explicit"
+    prompts = RegionPrompts(clip.text, classes, sentences, args.head_width, explicit) if clip else None
+    objective = Objective(from_flags(Training, flags), detector, prompts).to(device)
 
-    flags = {name: value for name, value in vars(args).items() if name not in NOT_SETTINGS}
-    annotations = hashlib.sha256(
-        repr([(os.path.getsize(s.path), s.boxes, s.labels) for s in scenes]).encode()
-    ).hexdigest()
-    settings = {
-        "flags": flags,
-        "classes": classes,
-        "sentences": sentences,
-        "annotations": annotations,
-        "backbone_weights": clip and clip.digest,
-    }
-    if processes.on_first(
-        lambda: runs.claim(args.output, settings, {"train_photos.txt": [os.path.abspath(s.path) for s in scenes]})
-    ):
-        print(f"{args.output} has already finished with these flags.")
+    identity = {"flags": flags, "classes": classes, "sentences": sentences, "backbone_weights": clip and clip.digest}
+    identity["annotations"] = runs.digest([(os.path.getsize(each.path), each.boxes, each.labels) for each in scenes])
+    identity["photos"] = runs.digest([photos.file_digest(scene.path) for scene in scenes])
+    defaults = default_flags()
+    is_file = args.trunk_weights not in ("hub", "none")  # which counts by what it holds
+    identity["trunk_weights"] = photos.file_digest(args.trunk_weights) if is_file else args.trunk_weights
+    if is_file:
+        del defaults["trunk_weights"]
+    paths = [os.path.abspath(scene.path) for scene in scenes]
+    if not runs.claim(args.output, identity, defaults, {"train_photos.txt": paths}):
         return
 
     print(f"{args.output}: {len(classes)} classes, {len(scenes)} photos, on {device}")
@@ -234,7 +229,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
     state = {name: tensor.cpu() for name, tensor in detector.state_dict().items()}
     contents = {"flags": flags, "classes": classes, "text_width": text_width, "state": state}
-    processes.on_first(lambda: runs.finish(args.output / runs.DETECTOR, contents))
+    runs.finish(args.output / runs.DETECTOR, contents)
     print(f"Wrote {args.output / runs.DETECTOR}.")
 
 

@@ -7,14 +7,20 @@ The same command resumes a run that was stopped, and skips one that finished.
 """
 
 import argparse
+import math
+import time
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
-import cli
-from cli import InputError, fraction, natural_int, positive_float, positive_int, weight
+from apt_ood import cli
+from apt_ood.cli import fraction, natural_int, positive_float, positive_int, weight
+from apt_ood.errors import InputError, warn
 
 
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+def new_parser() -> argparse.ArgumentParser:
     parser = cli.new_parser(__doc__)
     add = parser.add_argument_group("data").add_argument
     add("--train", type=Path, required=True, metavar="DIR", help="a folder of class folders, or a list of photos")
@@ -34,7 +40,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--class-chunk", type=positive_int, help="classes in memory at once (default: 350; 1000 on CUDA)")
 
     add = parser.add_argument_group("loss on ID photos").add_argument
-    add("--method", choices=["sct", "locoop", "coop", "idlike"], default="sct", help="L_ID of Eq. 9")
+    add("--method", default="sct", help="L_ID of Eq. 9: sct, locoop, coop, idlike, or yours in methods.py")
     add("--top-k", type=positive_int, help="background has the true class outside its top K (default: 20%% of classes)")
     add("--ood-weight", type=weight, help="lambda of Eq. 2 and 3 (default: 0.25; 0.3 for IDLike's outlier term)")
     add("--crops", type=positive_int, default=256, help="IDLike: crops of a photo in a step")
@@ -43,7 +49,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--diversity-weight", type=weight, default=0.2, help="IDLike: weight of the term that spreads them out")
 
     add = parser.add_argument_group("loss on auxiliary photos").add_argument
-    add("--aux-loss", choices=["apt", "foreground", "oe", "energy"], default="apt", help="Eq. 8, or a baseline")
+    add("--aux-loss", default="apt", help="apt (Eq. 8), foreground, oe, energy, or yours in methods.py")
     add("--epsilon", type=fraction, default=0.4, help="share of regions that are foreground, Eq. 6")
     add("--alpha", type=weight, default=0.6, help="weight of the background term, Eq. 8")
     add("--beta", type=weight, default=0.2, help="weight of the pair term, Eq. 8")
@@ -62,205 +68,147 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--warmup-epochs", type=natural_int, default=1, help="epochs at --warmup-lr")
     add("--warmup-lr", type=weight, default=1e-5, help="rate during the warm-up")
     cli.add_model_flags(parser)
-    args = parser.parse_args(argv)
+    return parser
 
-    defaults = {"epochs": 25, "batch_size": 32, "lr": 0.002, "weight_decay": 5e-4, "ood_weight": 0.25}
-    defaults["aux_batch_size"] = 64
-    if args.method == "idlike":
-        args.kept_crops = args.kept_crops or max(1, args.crops // 8)
-        if 2 * args.kept_crops > args.crops:
-            parser.error("--kept-crops must be at most half of --crops")
-        defaults = {"epochs": 3, "batch_size": 1, "lr": 0.005, "weight_decay": 0.01, "ood_weight": 0.3}
-        defaults["aux_batch_size"] = 2 * args.kept_crops * (args.batch_size or 1)
+
+if __name__ == "__main__":
+    cli.before_imports(new_parser().parse_args)
+
+import torch
+from torch import Tensor
+
+from apt_ood import processes, runs
+from apt_ood.data.features import FeatureSource, open_features
+from apt_ood.scoring import negative_words
+from apt_ood.scoring.vocabulary import general_words, read_words
+from datasets import Schedule, read_training_data
+from methods import AUX_LOSSES, METHODS, IdBatch, step_losses
+from prompt_learner import PromptLearner
+
+MACHINE_FLAGS = ("output", "class_chunk", *cli.MODEL_FLAGS)  # a run stays the same wherever it lies and runs
+PATH_FLAGS = ("train", "aux", "classnames", "exclude_words")  # compared by what they hold
+PROMPT_FLAGS = ("n_ctx", "ctx_init", "class_specific", "class_position")
+
+
+def parse_flags(typed: Sequence[str] = ()) -> dict[str, Any]:
+    """Every flag by name, given those that a user typed besides --train and --output."""
+    return vars(new_parser().parse_args(["--train=.", "--output=.", *typed]))
+
+
+def settings(**flags: Any) -> argparse.Namespace:
+    """These flags, and the defaults of the parser and the method for the rest."""
+    args = argparse.Namespace(**parse_flags() | flags)
+    if unknown := flags.keys() - parse_flags().keys():
+        raise TypeError(f"train_apt.py has no flag {unknown}")
+    for flag, name, known in [("--method", args.method, [*METHODS]), ("--aux-loss", args.aux_loss, [*AUX_LOSSES])]:
+        if name not in known:
+            raise InputError(f"{flag} {name} is not one of those in methods.py: {', '.join(known)}.")
+    defaults = METHODS[args.method].defaults(args)
     vars(args).update({name: value for name, value in defaults.items() if getattr(args, name) is None})
     return args
 
 
-if __name__ == "__main__":
-    cli.before_imports(parse_args)
-
-import math
-import time
-from collections import defaultdict
-from itertools import islice
-
-import torch
-from torch import Tensor
-from tqdm import tqdm
-
-import losses
-import negative_words
-import processes
-import runs
-from backbone import load_backbone
-from features import FeatureSource, progress_is_off
-from prompt_learner import PromptLearner
-from schedule import Schedule, learning_rate
-from training_data import TrainingData, read_training_data
-from vocabulary import general_words, read_words
-
-MACHINE_FLAGS = ("output", "backbone", "device", "precision", "cache", "cache_gb", "class_chunk")
-PATH_FLAGS = ("train", "aux", "classnames", "exclude_words")
-
-
-def step_losses(
-    args: argparse.Namespace,
-    prompt: PromptLearner,
-    scale: float,
-    id_features: Tensor,  # [photos, 1 + regions, width]; for IDLike [photos * crops, 1, width]
-    labels: Tensor,  # [photos]
-    aux_features: Tensor,  # [auxiliary photos, 1 + regions, width]
-    generator: torch.Generator,
-) -> tuple[dict[str, Tensor], Tensor]:
-    """The terms of Eq. 9 by name, to be added and logged, and the batch's accuracy."""
-    text = prompt()  # [classes + OOD prompts, width]
-    n_classes = prompt.n_classes
-    classifier = scale * text[:n_classes].T
-    terms = {}
-
-    if args.method == "idlike":
-        crops = id_features.view(len(labels), args.crops, -1)
-        inliers, outliers = losses.split_crops(crops, prompt.zero_shot[labels], args.kept_crops)
-        labels = labels.repeat_interleave(args.kept_crops)
-        terms["id"] = losses.coop(scale * inliers @ text.T, labels)
-        terms["outlier"] = args.ood_weight * losses.idlike_outlier(scale * outliers @ text.T, n_classes)
-        terms["diversity"] = args.diversity_weight * losses.idlike_diversity(text[n_classes:])
-        logits = inliers @ classifier
-    elif args.method == "coop":
-        logits = id_features[:, 0] @ classifier
-        terms["id"] = losses.coop(logits, labels)
-    else:
-        logits, region_logits = id_features[:, 0] @ classifier, id_features[:, 1:] @ classifier
-        id_loss = losses.sct if args.method == "sct" else losses.locoop
-        terms["id"] = id_loss(logits, region_logits, labels, args.top_k, args.ood_weight)
-
-    if len(aux_features):
-        aux_logits = aux_features[:, 0] @ classifier
-        aux_regions = aux_features[:, 1:] @ classifier
-        if args.aux_loss == "apt":
-            terms["aux"] = losses.apt(aux_logits, aux_regions, args.epsilon, args.alpha, args.beta, generator)
-        elif args.aux_loss == "foreground":
-            terms["aux"] = losses.direct_foreground(aux_logits, aux_regions, args.epsilon, args.alpha, args.beta)
-        elif args.aux_loss == "oe":
-            terms["aux"] = args.oe_weight * losses.outlier_exposure(aux_logits)
-        elif args.aux_loss == "energy":
-            terms["aux"] = args.energy_weight * losses.energy_exposure(
-                logits, aux_logits, args.id_margin, args.aux_margin
-            )
-
-    return terms, (logits.argmax(dim=1) == labels).float().mean()
-
-
-def new_optimizer(args: argparse.Namespace, prompt: PromptLearner) -> torch.optim.Optimizer:
-    if args.method == "idlike":
-        return torch.optim.AdamW(prompt.parameters(), args.lr, weight_decay=args.weight_decay)
-    return torch.optim.SGD(prompt.parameters(), args.lr, momentum=args.momentum, weight_decay=args.weight_decay)
-
-
-def train(args: argparse.Namespace, prompt: PromptLearner, source: FeatureSource, data: TrainingData) -> None:
-    device, optimizer = source.backbone.device, new_optimizer(args, prompt)
-    if log := runs.resume(args.output, prompt=prompt, optimizer=optimizer):
+def tune(
+    args: argparse.Namespace, learner: PromptLearner, source: FeatureSource, schedule: Schedule, targets: Tensor
+) -> None:
+    method, device, scale = METHODS[args.method], source.backbone.device, source.backbone.logit_scale
+    optimizer, generator = method.optimizer(args, learner.parameters()), torch.Generator(device)
+    if log := runs.resume(args.output, prompt=learner, optimizer=optimizer):
         print(f"Resuming after epoch {len(log)}.")
 
-    schedule = Schedule(args, data.paths, data.aux_paths)
     per_epoch = schedule.steps_per_epoch
     steps = range(len(log) * per_epoch, args.epochs * per_epoch)
-    id_batches = source.shared_stream(map(schedule.id_requests, steps), args.method in ("sct", "locoop"))
-    aux_batches = source.shared_stream(map(schedule.aux_requests, steps), args.aux_loss in ("apt", "foreground"))
+    id_batches = source.shared_stream(map(schedule.id_requests, steps), method.regions)
+    aux_batches = source.shared_stream(map(schedule.aux_requests, steps), AUX_LOSSES[args.aux_loss].regions)
     batches = zip(steps, id_batches, aux_batches, strict=True)
-    generator, scale = torch.Generator(device), source.backbone.logit_scale
     skipped: set[str] = set()
 
-    with tqdm(initial=steps.start, total=steps.stop, unit="step", disable=progress_is_off()) as bar:
+    with processes.progress(initial=steps.start, total=steps.stop, unit="step") as bar:
         for epoch in range(len(log), args.epochs):
-            optimizer.param_groups[0]["lr"] = rate = learning_rate(args, epoch)
+            optimizer.param_groups[0]["lr"] = rate = method.learning_rate(args, epoch)
             sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
             started, unreadable = time.perf_counter(), 0
             for step, id_batch, aux_batch in islice(batches, per_epoch):
-                labels = data.targets[schedule.id_indices(step)].to(device, non_blocking=True)
+                labels = targets[schedule.id_indices(step)].to(device, non_blocking=True)
                 generator.manual_seed(hash((args.seed, step)))
-                features = id_batch.complete()
-                terms, accuracy = step_losses(args, prompt, scale, features, labels, aux_batch.features, generator)
+                batch = IdBatch(learner.encode(scale), learner.zero_shot, id_batch.complete(), labels)
+                terms, accuracy = step_losses(args, batch, aux_batch.features, generator)
                 loss = torch.stack(list(terms.values())).sum()
                 optimizer.zero_grad()
                 loss.backward()
-                processes.share_gradients(prompt)
+                processes.take_first_gradients(learner)
                 optimizer.step()
 
                 for name, value in {"loss": loss, **terms, "accuracy": 100 * accuracy}.items():
                     sums[name] += value.detach()
                 unreadable += len(aux_batch.errors)
                 for path in aux_batch.errors.keys() - skipped:
-                    cli.warn(f"auxiliary photo skipped: {aux_batch.errors[path]}.")
+                    warn(f"auxiliary photo skipped: {aux_batch.errors[path]}.")
                     skipped.add(path)
                 bar.update()
 
             means = {name: value.item() / per_epoch for name, value in sums.items()}  # the epoch's one wait for the GPU
-            if not (math.isfinite(means["loss"]) and all(vectors.isfinite().all() for vectors in prompt.parameters())):
-                raise InputError(
-                    f"the loss is not finite in epoch {epoch + 1}. "
-                    "Try a lower --lr or --precision float32, with another --output."
-                )
+            if not (math.isfinite(means["loss"]) and all(each.isfinite().all() for each in learner.parameters())):
+                remedy = "Try a lower --lr or --precision float32, with another --output."
+                raise InputError(f"the loss is not finite in epoch {epoch + 1}. {remedy}")
             seconds = round(time.perf_counter() - started, 2)
             log.append({"epoch": epoch + 1, "lr": rate, **means, "aux_skipped": unreadable, "seconds": seconds})
-            runs.save_progress(args.output, log, prompt=prompt, optimizer=optimizer)
+            runs.save_progress(args.output, log, prompt=learner, optimizer=optimizer)
             bar.set_postfix(epoch=epoch + 1, loss=f"{means['loss']:.3f}", accuracy=f"{means['accuracy']:.0f}")
     next(batches, None)  # lets the streams finish writing to the cache
     if skipped:
-        cli.warn(f"{len(skipped)} of {len(data.aux_paths)} auxiliary photos could not be read, and were skipped.")
+        warn(f"{len(skipped)} of {len(schedule.aux_paths)} auxiliary photos could not be read, and were skipped.")
+
+
+def train_run(**flags: Any) -> None:
+    """The whole stage, with the flags as named arguments: train_run(train=Path(...), output=Path(...), shots=4)."""
+    args = settings(**flags)
+    method = METHODS[args.method]
+    data = read_training_data(args.train, args.aux, args.classnames, args.shots, args.seed)
+    excluded_words = read_words(args.exclude_words) if args.exclude_words else set()
+    n_classes = len(data.classes)
+    args.top_k = args.top_k or max(1, round(0.2 * n_classes))
+    if args.top_k >= n_classes:
+        raise InputError(f"--top-k {args.top_k} must be below the {n_classes} classes, or nothing is background.")
+    sizes = args.batch_size, args.aux_batch_size, method.crops(args)
+    schedule = Schedule(data.paths, data.aux_paths, *sizes, args.views, args.seed)
+
+    source = open_features(**cli.model_options(args))
+    backbone = source.backbone
+    options = {name: getattr(args, name) for name in PROMPT_FLAGS + method.prompt_flags}
+    learner = method.prompt(backbone.text, data.names, **options, class_chunk=args.class_chunk, seed=args.seed)
+
+    flags = runs.plain_flags(vars(args), MACHINE_FLAGS)
+    identity = {"flags": flags, "backbone_weights": backbone.digest, "excluded_words": sorted(excluded_words)}
+    identity |= data.identity(schedule.aux_drawn(args.epochs))
+    defaults = runs.plain_flags(vars(settings(method=args.method)), MACHINE_FLAGS + PATH_FLAGS)
+    if not runs.claim(args.output, identity, defaults, data.photo_lists()):
+        return
+    counts = f"{n_classes} classes, {len(data.paths)} ID and {len(data.aux_paths)} auxiliary photos"
+    print(f"{args.output}: {counts}, on {backbone.device}")
+    tune(args, learner, source, schedule, data.targets)
+
+    prompt = learner.requires_grad_(False).encode(backbone.logit_scale)
+    shots = source.global_features(data.paths).split(data.targets.bincount().tolist())
+    run = runs.Run(
+        backbone=backbone.name,
+        backbone_digest=backbone.digest,
+        labels=list(data.classes),
+        class_names=data.names,
+        prompt_state={name: vectors.cpu() for name, vectors in learner.state_dict().items()},
+        text_features=prompt.rows.cpu(),
+        rows_per_class=prompt.rows_per_class,
+        flags=flags,
+        train_digests=data.digests,
+        negative_words=negative_words.fit(backbone, general_words(excluded_words), learner.zero_shot, shots),
+    )
+    runs.finish(args.output / runs.PROMPT, vars(run))
+    print(f"Wrote {args.output / runs.PROMPT}; {sum(processes.gather(source.encoded))} views were encoded.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = parse_args(argv)
     processes.start()
-    data = read_training_data(args.train, args.aux, args.classnames, args.shots, args.seed)
-    n_classes = len(data.classes)
-    excluded_words = read_words(args.exclude_words) if args.exclude_words else set()
-    args.top_k = args.top_k or max(1, round(0.2 * n_classes))
-    if args.top_k >= n_classes:
-        raise InputError(
-            f"--top-k {args.top_k} must be below the number of classes, {n_classes}, or nothing is background."
-        )
-
-    backbone = load_backbone(args.backbone, args.device, args.precision)
-    options = {name: getattr(args, name) for name in ("n_ctx", "ctx_init", "class_specific", "class_position")}
-    options["ood_prompts"] = args.ood_prompts if args.method == "idlike" else 0
-    prompt = PromptLearner(backbone.text, data.names, **options, class_chunk=args.class_chunk, seed=args.seed)
-
-    # A run is the same if these are: where it is stored and what it runs on may change.
-    flags = {name: value for name, value in vars(args).items() if name not in MACHINE_FLAGS}
-    flags |= {name: str(flags[name].resolve()) for name in PATH_FLAGS if flags[name]}
-    settings = {
-        "flags": flags,
-        "backbone_weights": backbone.digest,
-        "excluded_words": sorted(excluded_words),
-        **data.identity(),
-    }
-    if processes.on_first(lambda: runs.claim(args.output, settings, data.photo_lists())):
-        print(f"{args.output} has already finished with these flags.")
-        return
-
-    sizes = f"{n_classes} classes, {len(data.paths)} ID and {len(data.aux_paths)} auxiliary photos"
-    print(f"{args.output}: {sizes}, on {backbone.device}")
-    source = FeatureSource(backbone, args.cache, args.cache_gb)
-    train(args, prompt, source, data)
-
-    shots = source.global_features(data.paths).split(data.targets.bincount().tolist())
-    with torch.no_grad():
-        run = runs.Run(
-            backbone=backbone.name,
-            backbone_digest=backbone.digest,
-            labels=list(data.classes),
-            class_names=data.names,
-            prompt_options=options,
-            prompt_state={name: vectors.cpu() for name, vectors in prompt.state_dict().items()},
-            text_features=prompt().cpu(),
-            flags=flags,
-            train_digests=data.digests,
-            negative_words=negative_words.fit(backbone, general_words(excluded_words), prompt.zero_shot, shots),
-        )
-    processes.on_first(lambda: runs.finish(args.output / runs.PROMPT, vars(run)))
-    print(f"Wrote {args.output / runs.PROMPT}; {sum(processes.gather(source.encoded))} views were encoded.")
+    train_run(**vars(new_parser().parse_args(argv)))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,17 @@
+import os
+
 import huggingface_hub.constants
 import pytest
+import torch
 from helpers import CLASSES, call, draw_classes, random_clip
 from safetensors.torch import save_file
 
 import train_apt
-from backbone import load_backbone
+from apt_ood.clip.backbone import load_backbone
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # a core for each worker, and for what it starts
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)

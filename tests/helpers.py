@@ -14,8 +14,9 @@ import pytest
 import torch
 from clip.model import CLIP, convert_weights
 from PIL import Image
+from safetensors.torch import save_file
 
-import runs
+from apt_ood import runs
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -37,6 +38,11 @@ def random_clip(seed=0, resnet=False):
         model.logit_scale.fill_(math.log(100))
     convert_weights(model)
     return model.float().eval().requires_grad_(False)
+
+
+def save_clip(model, path):
+    save_file(model.state_dict(), path)
+    return path
 
 
 def draw_photo(path, kind="", size=(40, 40)):

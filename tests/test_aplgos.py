@@ -13,16 +13,16 @@ from safetensors.torch import save_file
 from scipy.stats import ks_2samp, multivariate_normal
 
 import eval_aplgos
-import make_scenes
-import runs
 import train_aplgos
-from aplgos import Objective, OodDetector
-from box_detector import timm_trunk
-from box_metrics import detection_quality
-from cli import InputError
-from detection_data import VOC_CLASSES, Scene, label_scenes, read_scenes, training_example
-from region_prompts import SENTENCES, RegionPrompts
-from virtual_outliers import ClassQueues, draw_tails, fit_gaussians
+from apt_ood import runs
+from apt_ood.errors import InputError
+from apt_ood.objects.annotations import VOC_CLASSES, Scene, label_scenes, read_scenes, training_example
+from apt_ood.objects.aplgos import Objective, Training, from_flags, new_detector
+from apt_ood.objects.box_detector import timm_trunk
+from apt_ood.objects.box_metrics import detection_quality
+from apt_ood.objects.region_prompts import SENTENCES, RegionPrompts
+from apt_ood.objects.virtual_outliers import ClassQueues, draw_tails, fit_gaussians
+from tools import make_scenes
 
 SMALL = """--trunk resnet10t --trunk-weights none --size 64 --fpn-width 8 --head-width 16 --proposals 16 --rois 16
 --lr 0.001 --batch-size 3 --steps 12 --detector-steps 2 --prompt-steps 3 --queue 2 --prompt-queue 3 --save-every 1"""
@@ -55,7 +55,9 @@ def test_queues_keep_the_latest_of_each_class():
         for vector, label in zip(vectors, labels.tolist(), strict=True):
             everything[label].append(vector.item())
     assert [sorted(queues.vectors[n, :, 0].tolist()) for n in (0, 1)] == [sorted(everything[n][-4:]) for n in (0, 1)]
-    assert queues.short_classes() == [2]
+    assert not queues.are_full()
+    queues.push(torch.zeros(4, 1), torch.full((4,), 2))
+    assert queues.are_full()
 
 
 def test_gaussians_equal_numpys():
@@ -127,7 +129,7 @@ def test_which_terms_reach_which_parameters(tiny, scenes, variant, phase, expect
         if args.method == "aplgos"
         else None
     )
-    objective = Objective(args, OodDetector(args, 6, 64), 6, prompts).train()
+    objective = Objective(from_flags(Training, vars(args)), new_detector(vars(args), 6, 64), prompts).train()
     objective.phase.fill_(phase)
     for queues in [module for module in objective.modules() if isinstance(module, ClassQueues)]:
         queues.vectors.uniform_()
@@ -166,7 +168,7 @@ def test_a_prompt_learns_to_carry_its_box(tiny):
 
 def test_boxes_equal_torchvisions_own(detector_run, scenes):
     run = eval_aplgos.read_run(detector_run)
-    detector = OodDetector(train_aplgos.argparse.Namespace(**run["flags"]), 6, run["text_width"]).eval()
+    detector = new_detector(run["flags"], 6, run["text_width"]).eval()
     detector.load_state_dict(run["state"])
     photo = eval_aplgos.load_photo(str(scenes / "test/synthetic-0.jpg"))[:, :100]
     with torch.no_grad():
@@ -302,5 +304,5 @@ def test_bad_annotations_are_named(tmp_path):
 
 
 def test_the_apt_scripts_import_none_of_it():
-    program = "import sys, experiments, own_photos; sys.exit(bool({'aplgos', 'detection_data'} & set(sys.modules)))"
+    program = "import sys, experiments, tools.own_photos; sys.exit('apt_ood.objects' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0

@@ -9,11 +9,10 @@ from safetensors.torch import save_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-import benchmark
-import layers
-import workloads
-from features import FeatureSource
+from apt_ood.clip import layers
+from apt_ood.data.features import FeatureSource
 from prompt_learner import PromptLearner
+from tools import benchmark, workloads
 
 
 @pytest.mark.parametrize("resnet", [False, True])

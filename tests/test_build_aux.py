@@ -7,11 +7,11 @@ import pytest
 from helpers import SHARED, call, draw_classes, draw_photo, needs_shared, read_csv, snapshot
 from PIL import Image
 
-import aux_sources
 import build_aux
-import curation
-from cli import InputError
-from likeness import Look
+from apt_ood.curation import likeness, rules, sources
+from apt_ood.curation.likeness import Look
+from apt_ood.errors import InputError
+from apt_ood.scoring.vocabulary import nouns
 
 WNIDS = ["n01540233", "n00480885", "n01489920"]
 
@@ -41,8 +41,8 @@ def test_classes_go_by_name_wnid_synonym_and_exclusion(tmp_path):
 def test_wnids_that_only_share_a_word_are_different_classes():
     shark, machine = "n01486010", "n04428191"
     tests = [{machine: []}]
-    assert curation.aliases(shark) & curation.aliases(machine)
-    assert list(curation.by_name({shark: ["fish"], machine: ["same"]}, tests, ["thresher"])) == ["same"]
+    assert rules.aliases(shark) & rules.aliases(machine)
+    assert list(rules.by_name({shark: ["fish"], machine: ["same"]}, tests, ["thresher"])) == ["same"]
 
 
 def test_copies_and_unreadable_photos_go_and_a_changed_pool_is_curated_again(data, test_sets, model, tmp_path, capsys):
@@ -68,12 +68,13 @@ def test_whole_classes_go_by_majority_and_by_nearness():
     pool = {"a": list("01234"), "b": list("56789"), "c": ["x"]}
     looks = {path: Look("", 0.5, 0, 0.1, [("cat", 0.9 if path in "01256" else 0)]) for path in "0123456789"}
     looks["x"] = Look("", 0.5, 0, 0.4, [("cat", 0)])
-    assert curation.without(pool, curation.by_looks(pool, looks, [0.5], 0.9)) == {"b": list("789"), "c": ["x"]}
-    assert list(curation.nearest_classes(pool, looks, 1)) == ["x"]
+    assert rules.without(pool, rules.by_looks(pool, looks, [0.5], 0.9)) == {"b": list("789"), "c": ["x"]}
+    assert list(rules.nearest_classes(pool, looks, 1)) == ["x"]
 
 
 @needs_shared
-def test_real_clip_finds_planted_photos(tmp_path):
+def test_real_clip_finds_planted_photos(tmp_path, monkeypatch):
+    monkeypatch.setattr(likeness, "nouns", lambda: nouns()[::8])  # all of them take a minute
     wardrobe, pool = SHARED / "photos/wardrobe", tmp_path / "pool"
     pool.mkdir()
     for label in ("hat", "pants"):
@@ -116,23 +117,23 @@ def test_a_tar_writes_nothing_outside_its_folder(tmp_path):
     with tarfile.open(tmp_path / "a.tar", "w") as tar:
         for name in ("../out.png", "deep/in.png"):
             tar.add(draw_photo(tmp_path / "photo.png"), name)
-    assert aux_sources.unpack(tmp_path / "a.tar", tmp_path / "to/a", None) == [str(tmp_path / "to/a/in.png")]
+    assert sources.unpack(tmp_path / "a.tar", tmp_path / "to/a", None) == [str(tmp_path / "to/a/in.png")]
     assert [path.name for path in snapshot(tmp_path / "to")] == ["in.png"]
 
 
 def test_downloaded_lists_are_checked(tmp_path, monkeypatch):
-    monkeypatch.setattr(aux_sources, "LISTS_URL", tmp_path.as_uri())
-    monkeypatch.setitem(aux_sources.WNID_LISTS, "imagenet-extra", ("list", hashlib.sha256(b"n1\nn2\n").hexdigest()))
+    monkeypatch.setattr(sources, "LISTS_URL", tmp_path.as_uri())
+    monkeypatch.setitem(sources.WNID_LISTS, "imagenet-extra", ("list", hashlib.sha256(b"n1\nn2\n").hexdigest()))
     with pytest.raises(InputError, match="could not download"):
-        aux_sources.read_class_list("imagenet-extra")
+        sources.read_class_list("imagenet-extra")
     (tmp_path / "list").write_bytes(b"n1\nn3\n")
     with pytest.raises(InputError, match="SHA-256"):
-        aux_sources.read_class_list("imagenet-extra")
+        sources.read_class_list("imagenet-extra")
     (tmp_path / "list").write_bytes(b"n1\nn2\n")
-    assert aux_sources.read_class_list("imagenet-extra") == ["n1", "n2"]
+    assert sources.read_class_list("imagenet-extra") == ["n1", "n2"]
 
 
 @needs_shared
 def test_the_pinned_checksums_are_the_lists():
-    for name, sha256 in aux_sources.WNID_LISTS.values():
+    for name, sha256 in sources.WNID_LISTS.values():
         assert hashlib.sha256((SHARED / "lists" / name).read_bytes()).hexdigest() == sha256

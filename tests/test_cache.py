@@ -6,10 +6,10 @@ import pytest
 import torch
 from helpers import call, command, context_of, draw_photo
 
-import photos
 import train_apt
-from backbone import load_backbone
-from features import FeatureSource
+from apt_ood.clip.backbone import load_backbone
+from apt_ood.data import photos
+from apt_ood.data.features import FeatureSource
 
 
 def features_of(backbone, folder, paths, gb=1, with_regions=True):

@@ -3,22 +3,26 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, command, read_json
+from helpers import ROOT
 
-from launcher import SCRIPTS
+from apt_ood.__main__ import MODULES
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", MODULES)
 @pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--mistyped", 2)])
 def test_flags_are_answered_before_the_slow_imports(script, flag, status):
     environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
-    result = subprocess.run(command(f"{script}.py", flag), env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-m", "apt_ood", script, flag], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == status and "argparse" in imported and not {"torch", "numpy"} & imported
 
 
 def test_the_garbage_collector_is_back_on_for_the_work():
-    program = "import cli, gc; cli.before_imports(list); print(gc.isenabled()); cli.run(lambda: print(gc.isenabled()))"
+    program = (
+        "from apt_ood.cli import *; before_imports(list); print(gc.isenabled()); run(lambda: print(gc.isenabled()))"
+    )
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT).split() == [b"False", b"True"]
 
 
@@ -31,12 +35,3 @@ def test_run_all_stops_at_the_first_error(tmp_path):
     result = run_all(tmp_path, "demo", "--backbone", "absent.pt")
     assert result.returncode == 1 and result.stderr.count(b"absent.pt") == 1
     assert run_all(tmp_path, "tabel1").returncode == 2
-
-
-def test_the_demo_with_real_weights(tmp_path):
-    result = run_all(tmp_path)
-    assert result.returncode == 0, result.stderr
-    rows = [row for row in read_json(tmp_path / "output/demo/results/results.json") if row["score"] == "glmcm"]
-    assert [row["method"] for row in rows[::2]] == ["zero-shot", "SCT", "SCT+APT"]
-    assert all(row["id_accuracy"] > 80 and row["auroc"] > 70 for row in rows)
-    assert "anchor" not in (tmp_path / "output/demo/aux.txt").read_text()

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-import datasets
-from class_names import display_names, match_classes, name_classes, read_class_names
-from cli import InputError
+from apt_ood.data import folders
+from apt_ood.data.class_names import display_names, match_classes, name_classes, read_class_names
+from apt_ood.errors import InputError
+from datasets import draw_shots
 
 
 def touch(root, *names):
@@ -31,7 +32,7 @@ def test_clutter_links_and_nesting(tmp_path):
     (root / "linked").symlink_to(touch(tmp_path / "elsewhere", "6.png"))
     (root / "猫/loop").symlink_to(root)
     expected = {"a, b": ["1.JPG", "2.webp"], "café": ["7.png"], "linked": ["6.png"], "猫": ["3.heic"]}
-    assert file_names(datasets.labelled_photos(root)) == expected
+    assert file_names(folders.labelled_photos(root)) == expected
 
 
 @pytest.mark.parametrize(
@@ -46,13 +47,13 @@ def test_clutter_links_and_nesting(tmp_path):
 )
 def test_bad_training_folders(tmp_path, names, message):
     with pytest.raises(InputError, match=message):
-        datasets.labelled_photos(touch(tmp_path / "set", *names))
+        folders.labelled_photos(touch(tmp_path / "set", *names))
 
 
 def test_a_dangling_class_link_is_not_passed_over(tmp_path):
     (touch(tmp_path, "a/1.jpg", "b/1.jpg") / "c").symlink_to("unmounted")
     with pytest.raises(InputError, match="c is a link"):
-        datasets.labelled_photos(tmp_path)
+        folders.labelled_photos(tmp_path)
 
 
 def test_lists(tmp_path):
@@ -60,7 +61,7 @@ def test_lists(tmp_path):
     lines = ["a/my photo 1.jpg", "", f'"{tmp_path}/a/2.jpg"  ', "b/3.jpg -1", "b/4.jpg\tsea lion\t", "a/my photo 1.jpg"]
     (tmp_path / "list.txt").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     expected = {"a": ["my photo 1.jpg", "2.jpg"], "b": ["3.jpg"], "sea lion": ["4.jpg"]}
-    assert file_names(datasets.labelled_photos(tmp_path / "list.txt")) == expected
+    assert file_names(folders.labelled_photos(tmp_path / "list.txt")) == expected
 
 
 @pytest.mark.parametrize(
@@ -75,16 +76,16 @@ def test_lists(tmp_path):
 def test_bad_lists(tmp_path, text, message):
     (touch(tmp_path, "1.jpg") / "list.txt").write_bytes(text)
     with pytest.raises(InputError, match=message):
-        datasets.find_photos(tmp_path / "list.txt")
+        folders.find_photos(tmp_path / "list.txt")
 
 
 def test_shots_are_seeded_uniform_and_independent_of_other_classes():
     classes = {"a": list("01234"), "b": list("56789")}
-    assert datasets.draw_shots(classes, 2, 1)["b"] == datasets.draw_shots({"b": classes["b"]}, 2, 1)["b"]
-    counts = Counter(photo for seed in range(500) for photo in set(datasets.draw_shots(classes, 2, seed)["a"]))
+    assert draw_shots(classes, 2, 1)["b"] == draw_shots({"b": classes["b"]}, 2, 1)["b"]
+    counts = Counter(photo for seed in range(500) for photo in set(draw_shots(classes, 2, seed)["a"]))
     assert sum(counts.values()) == 1000 and all(160 < counts[photo] < 240 for photo in "01234")
     with pytest.raises(InputError, match=r"--shots 6 .* a \(5\)"):
-        datasets.draw_shots(classes, 6, 1)
+        draw_shots(classes, 6, 1)
 
 
 def test_class_names(tmp_path):
@@ -122,4 +123,4 @@ def test_class_name_files_as_saved(tmp_path):
 def test_sets_of_one_name_are_told_apart(tmp_path):
     touch(tmp_path, "SUN/images/1.jpg", "Places/images/1.jpg", "x/id/1.jpg", "hard.txt")
     sources = [tmp_path / name for name in ("SUN/images", "Places/images", "x/id", "hard.txt")]
-    assert datasets.set_names(sources) == ["SUN/images", "Places/images", "x/id", "hard"]
+    assert folders.set_names(sources) == ["SUN/images", "Places/images", "x/id", "hard"]

@@ -10,11 +10,11 @@ from helpers import random_clip
 from safetensors.torch import save_file
 from torchvision.transforms.functional import normalize
 
-import layers
-from backbone import load_backbone
-from cli import InputError
-from image_encoder import PIXEL_MEAN, PIXEL_STD
-from prompt_learner import PromptLearner
+from apt_ood.clip import layers
+from apt_ood.clip.backbone import load_backbone
+from apt_ood.clip.image_encoder import PIXEL_MEAN, PIXEL_STD
+from apt_ood.errors import InputError
+from prompt_learner import PromptLearner, WithOodPrompts
 
 NAMES = ["cat", "great_white_shark", "hot dog", "hot", "jack-o'-lantern (carved)", "猫", "cat", "a " * 40 + "b"]
 
@@ -74,13 +74,13 @@ def test_initial_words_give_the_zero_shot_prompt(tiny):
 
 
 def test_ood_prompts(tiny, stock):
-    prompt = PromptLearner(tiny.text, NAMES[:2], n_ctx=4, ood_prompts=3)
+    prompt = WithOodPrompts(tiny.text, NAMES[:2], n_ctx=4, ood_prompts=3)
     tokens = clip.tokenize(["X X X X X."] * 3)
     rows = stock.token_embedding(tokens)
     embeddings = torch.cat(
         [rows[:, :1], prompt.ood_ctx[:4].expand(3, -1, -1), prompt.ood_ctx[4:, None], rows[:, 6:]], 1
     )
-    assert_same_value_and_gradient(prompt()[2:], stock_text(stock, embeddings, tokens), [prompt.ood_ctx])
+    assert_same_value_and_gradient(prompt.encode(100).ood_rows, stock_text(stock, embeddings, tokens), [prompt.ood_ctx])
 
 
 def test_without_onednn(weights, stock, monkeypatch):

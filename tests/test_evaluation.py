@@ -12,11 +12,11 @@ from sklearn.metrics import roc_auc_score
 
 import eval_glmcm
 import report
-import runs
 import train_apt
-from cli import InputError
-from image_encoder import ImageEncoder
-from text_encoder import START
+from apt_ood import runs
+from apt_ood.clip.image_encoder import ImageEncoder
+from apt_ood.clip.text_encoder import START
+from apt_ood.errors import InputError
 
 
 def evaluate(folder, *flags):

@@ -9,13 +9,12 @@ import pytest
 import torch
 from helpers import ROOT, call, context_of, draw_classes, draw_photo, read_csv, read_json
 
-import data_root
 import experiments
-import paper
 import train_apt
-from aux_sources import WNID_LISTS
-from cli import InputError
-from presets import PRESETS
+from apt_ood.curation.sources import WNID_LISTS
+from apt_ood.errors import InputError
+from apt_ood.paper import data_root, figures
+from apt_ood.paper.presets import PRESETS
 
 ID_CLASSES = [*data_root.IMAGENET_10, *data_root.IMAGENET_20]
 EXTRA, HARD = [f"n0900{number:04}" for number in range(30)], ["n09990001", "n09990002"]
@@ -71,20 +70,20 @@ def test_every_preset_reaches_its_report(root, model, output, name):
 
 
 def test_the_papers_figures_stand_beside_ours_on_the_papers_data(root, model, tmp_path, monkeypatch):
-    sizes = dict.fromkeys(paper.STANDARD_SETS, 1) | {"ImageNet-1k": 30, paper.HARD_SET: 4}
+    sizes = dict.fromkeys(figures.STANDARD_SETS, 1) | {"ImageNet-1k": 30, figures.HARD_SET: 4}
     monkeypatch.setattr(data_root, "SIZES", sizes)
     monkeypatch.setattr(data_root, "CLASS_COUNT", 30)
-    monkeypatch.setattr("cli.DEFAULT_BACKBONE", str(model[1]))
+    monkeypatch.setattr("apt_ood.cli.DEFAULT_BACKBONE", str(model[1]))
     call(experiments, "apt", *paper_flags(root, model), "--output", tmp_path, "--seeds", 1)
     rows = [row for row in read_csv(tmp_path / "apt/report.csv") if row["source"] == "paper"]
     assert ("SCT+APT, 1-shot", "average of 4", "27.97") in {(row["method"], row["ood"], row["fpr95"]) for row in rows}
 
 
 def test_the_quoted_averages_follow_from_the_quoted_sets():
-    for (method, _), sets in paper.published([*paper.ROWS, "zero-shot"], list(paper.STANDARD_SETS)).items():
+    for (method, _), sets in figures.published([*figures.ROWS, "zero-shot"], list(figures.STANDARD_SETS)).items():
         if "SUN" in sets:
-            mean = sum(sets[name][0] for name in paper.STANDARD_SETS) / 4
-            assert mean == pytest.approx(sets[paper.AVERAGE][0], abs=0.08), method
+            mean = sum(sets[name][0] for name in figures.STANDARD_SETS) / 4
+            assert mean == pytest.approx(sets[figures.AVERAGE][0], abs=0.08), method
 
 
 @pytest.mark.parametrize("layout", ["mcm", "kaggle"])
@@ -102,7 +101,7 @@ def test_other_layouts_give_the_same_sets(root, tmp_path, layout):
         rows = [f"{wnid}_0,{wnid} 1 2 3 4" for wnid in ID_CLASSES]
         (other / "LOC_val_solution.csv").write_text("\n".join(["ImageId,PredictionString", *rows]))
     found = data_root.DataRoot(other, tmp_path / "lists", with_standard_sets=True)
-    assert [path.stem for path in found.standard] == list(paper.STANDARD_SETS)
+    assert [path.stem for path in found.standard] == list(figures.STANDARD_SETS)
     assert {label: os.path.basename(paths[0]) for label, paths in found.val_classes.items()} == {
         wnid: f"{wnid}_0.JPEG" for wnid in ID_CLASSES
     }
@@ -121,7 +120,7 @@ def test_an_interrupted_preset_carries_on_and_devices_share_the_runs(
     data, test_sets, model, tmp_path, monkeypatch, capsys
 ):
     flags = ["apt", "--train", data / "train", "--aux", data / "aux", *test_sets, *model, "--seeds", 1, 2]
-    train, started = train_apt.train, []
+    train, started = train_apt.tune, []
 
     def interrupt_the_third(args, *rest):
         started.append(args.output)
@@ -129,7 +128,7 @@ def test_an_interrupted_preset_carries_on_and_devices_share_the_runs(
             raise KeyboardInterrupt
         train(args, *rest)
 
-    monkeypatch.setattr(train_apt, "train", interrupt_the_third)
+    monkeypatch.setattr(train_apt, "tune", interrupt_the_third)
     with pytest.raises(KeyboardInterrupt):
         call(experiments, *flags, "--output", tmp_path / "one", *QUICK)
     call(experiments, *flags, "--output", tmp_path / "one", *QUICK)

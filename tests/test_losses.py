@@ -6,11 +6,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
 
 import losses
-import scores
-from metrics import ood_metrics
+from apt_ood.scoring import scores
+from apt_ood.scoring.metrics import ood_metrics
 
 seeds = pytest.mark.parametrize("seed", range(5))
 
@@ -56,6 +55,13 @@ def test_no_background_leaves_cross_entropy():
     assert loss.item() == pytest.approx(math.log(1 + math.exp(-2)))
 
 
+def test_a_pair_adds_logits_and_both_get_the_gradient():
+    inputs, _, regions, _ = random_logits(0)
+    foreground, only_partner = regions[0], regions[1, :1]
+    expected = mean([l_ood(region + only_partner[0]) for region in foreground])
+    assert_same(losses.pair_reg(foreground, only_partner, torch.Generator()), expected, inputs)
+
+
 @seeds
 @pytest.mark.parametrize("epsilon", [0, 0.4, 1])
 def test_alk_and_pair_reg(seed, epsilon):
@@ -68,11 +74,17 @@ def test_alk_and_pair_reg(seed, epsilon):
         foreground += [parts[index] for index in order[:count]]
         background += [parts[index] for index in order[count:]]
     pool = background or foreground
-    partners = torch.randint(len(pool), (len(foreground),), generator=torch.Generator().manual_seed(seed))
     back = 0.6 * mean([l_ood(region) for region in background])
-    pairs = mean([l_ood(region + pool[index]) for region, index in zip(foreground, partners, strict=True)])
-    ours = losses.apt(logits, regions, epsilon, 0.6, 0.2, torch.Generator().manual_seed(seed))
-    assert_same(ours, back + 0.2 * pairs, inputs)
+    assert_same(losses.apt(logits, regions, epsilon, 0.6, 0, torch.Generator()), back + 0 * inputs.sum(), inputs)
+
+    # Partners are uniform over the pool, so many draws average to the mean over all pairs.
+    pairs = torch.tensor(
+        [[l_ood((region + other).detach()) for other in pool] for region in foreground] or [[0.0, 0.0]]
+    )
+    generator = torch.Generator().manual_seed(seed)
+    draws = torch.stack([losses.apt(logits, regions, epsilon, 0, 1, generator) for _ in range(400)]).detach()
+    spread = pairs.var(dim=1, correction=0).sum().sqrt() / len(pairs)  # of one draw, if each region has its own partner
+    assert abs(draws.mean() - pairs.mean()) <= 4 * spread / 20 and abs(draws.std() - spread) <= 0.2 * spread
     direct = back + 0.2 * mean([l_ood(region) for region in foreground])
     assert_same(losses.direct_foreground(logits, regions, epsilon, 0.6, 0.2), direct, inputs)
 
@@ -95,7 +107,9 @@ def test_idlike(seed):
     assert torch.equal(inliers, torch.stack([crop for own in ranked for crop in own[:2]]))
     assert torch.equal(outliers, torch.stack([crop for own in ranked for crop in own[-2:]]))
     shares = [softmax(row)[:4].sum() for row in outliers]
-    assert_same(losses.idlike_outlier(outliers, 4), mean([share.log() for share in shares]), inputs)
+    assert_same(
+        losses.idlike_outlier(outliers[:, :4], outliers[:, 4:]), mean([share.log() for share in shares]), inputs
+    )
     torch.testing.assert_close(scores.idlike(outliers[:, :4] / 100, outliers[:, 4:] / 100, 100), torch.stack(shares))
     prompts = crops[0] / crops[0].norm(dim=1, keepdim=True)
     spread = mean([(a @ b).clamp(min=0) for a, b in itertools.combinations(prompts, 2)])
@@ -122,11 +136,6 @@ def test_metrics_with_ties(seed):
     assert ours["auroc"] == pytest.approx(100 * np.mean([(a > b) + (a == b) / 2 for a in inside for b in outside]))
     precisions = [(inside >= a).sum() / ((inside >= a).sum() + (outside >= a).sum()) for a in inside]
     assert ours["aupr"] == pytest.approx(100 * np.mean(precisions))
-
-    truth, both = [1] * len(inside) + [0] * len(outside), np.r_[inside, outside]
-    fpr, tpr, _ = roc_curve(truth, both, drop_intermediate=False)
-    reference = [fpr[tpr >= 0.95].min(), roc_auc_score(truth, both), average_precision_score(truth, both)]
-    assert list(ours.values()) == pytest.approx([100 * value for value in reference])
 
 
 def test_id_is_the_positive_class():

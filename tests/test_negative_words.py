@@ -5,11 +5,12 @@ import torch
 import torch.nn.functional as F
 from helpers import call
 
-import negative_words as method
-import runs
 import train_apt
-from predictor import Predictor
-from vocabulary import nouns, word_features
+from apt_ood import runs
+from apt_ood.data.class_names import TEMPLATE
+from apt_ood.scoring import negative_words
+from apt_ood.scoring.predictor import Predictor
+from apt_ood.scoring.vocabulary import nouns, word_features
 
 WORDS = ("cat", *nouns()[::300])
 
@@ -21,7 +22,7 @@ def lse(values):
 @pytest.mark.parametrize("counts", [(1, 1, 1), (2, 4, 8)])
 def test_the_score_equals_a_plain_loop_over_the_documented_formula(tiny, counts):
     torch.manual_seed(0)
-    names, words = tiny.text.encode_names(["cat", "dog", "hen"]), word_features(tiny, WORDS)
+    names, words = tiny.text.encode_names(["cat", "dog", "hen"]), word_features(tiny, WORDS, TEMPLATE)
     shots = [
         F.normalize(name + 0.3 * torch.randn(count, 64), dim=-1) for name, count in zip(names, counts, strict=True)
     ]
@@ -44,7 +45,7 @@ def test_the_score_equals_a_plain_loop_over_the_documented_formula(tiny, counts)
     ]
     assert len(unknown) < len(WORDS)
     tuned = 1.5 * (21 - lse([21, 20, 10])) + 0.8 * sum(map(math.log2, counts)) / 3 * 100 * (3 * glmcm - 2)
-    score = method.NegativeWordScore(tiny, method.fit(tiny, WORDS, names, shots))
+    score = negative_words.NegativeWordScore(tiny, negative_words.fit(tiny, WORDS, names, shots))
     ours = score(photo[None], cosines[None], torch.tensor([glmcm])).item()
     assert ours == pytest.approx(lse(known) - lse(unknown) + tuned, abs=1e-3)
 
@@ -62,3 +63,9 @@ def test_excluded_words_leave_the_prompt_alone(training, run, tmp_path):
     whole, less = runs.read_run(run), runs.read_run(tmp_path / "run")
     gone = set(whole.negative_words["words"].split("\n")) - set(less.negative_words["words"].split("\n"))
     assert gone == {"goldfish", "sea lion"} and torch.equal(whole.prompt_state["ctx"], less.prompt_state["ctx"])
+
+
+def test_another_template_is_not_served_from_the_cache(tiny):
+    for template in ("a photo of a {}.", "a sketch of {}"):
+        expected = tiny.text.encode([template.format(word) for word in WORDS])
+        torch.testing.assert_close(word_features(tiny, WORDS, template), expected, atol=1e-3, rtol=0)

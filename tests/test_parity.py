@@ -6,10 +6,10 @@ import torch
 from helpers import SHARED, needs_cuda, needs_shared
 
 import losses
-import scores
-from backbone import load_backbone
-from features import FeatureSource
-from photos import CENTRE, decode, make_view
+from apt_ood.clip.backbone import load_backbone
+from apt_ood.data.features import FeatureSource
+from apt_ood.data.photos import CENTRE, decode, make_view
+from apt_ood.scoring import scores
 from prompt_learner import PromptLearner
 
 pytestmark = needs_shared

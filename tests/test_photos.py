@@ -11,8 +11,8 @@ from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision.transforms import RandomResizedCrop
 
-import photos
-from image_encoder import PIXEL_MEAN, PIXEL_STD
+from apt_ood.clip.image_encoder import PIXEL_MEAN, PIXEL_STD
+from apt_ood.data import photos
 
 RGB = Image.fromarray(np.random.default_rng(0).integers(256, size=(30, 50, 3), dtype=np.uint8))
 GREY, PALETTE = RGB.convert("L"), RGB.quantize(16)
@@ -77,7 +77,7 @@ def test_unreadable_files_are_named(tmp_path, name, data, cause):
 
 def test_bytes_after_the_end_are_no_damage(tmp_path):
     (tmp_path / "motion.jpg").write_bytes(encoded(RGB, "JPEG") + b"a video")
-    assert photos.is_readable(str(tmp_path / "motion.jpg"))
+    assert not photos.problem_of(str(tmp_path / "motion.jpg"))
 
 
 @pytest.mark.parametrize("size", [(50, 30), (31, 77), (32, 32), (33, 32), (500, 375), (7, 9)])

@@ -5,13 +5,14 @@ import pytest
 from helpers import CLASSES, call, draw_classes, launch, read_csv, snapshot
 from PIL import Image
 
-import calibration
 import eval_glmcm
-import own_photos
 import predict
-import show_regions
-from cli import InputError
-from predictor import Predictor
+from apt_ood import runs
+from apt_ood.errors import InputError
+from apt_ood.reports import plots
+from apt_ood.scoring import calibration
+from apt_ood.scoring.predictor import Predictor
+from tools import own_photos, show_regions
 
 
 @pytest.fixture
@@ -69,10 +70,20 @@ def test_a_damaged_photo_gets_an_error_row(run, data, tmp_path):
     assert len(list((tmp_path / "regions").glob("*.png"))) == 6
 
 
-def test_region_picture(run, data, tmp_path):
-    call(show_regions, run, data / "val", "--most", 4, "--output", tmp_path / "regions.png")
-    width, height = Image.open(tmp_path / "regions.png").size
-    assert width / height == pytest.approx(4 * 2.4 / (3 * 2.6), rel=0.01)
+def test_the_region_picture_shows_alks_foreground(run, data, tmp_path, monkeypatch):
+    drawn, draw = [], plots.regions
+    monkeypatch.setattr(plots, "regions", lambda columns, path: drawn.extend(columns) or draw(columns, path))
+    call(show_regions, run, data / "val", "--most", 3, "--epsilon", 0.25, "--output", tmp_path / "regions.png")
+    assert [list(masks)[2] for _, masks in drawn] == [f"ranking: {name}" for name in CLASSES]
+    for name, (_, masks) in zip(CLASSES, drawn, strict=True):
+        (batch,) = Predictor(run).source.centre_views([str(data / f"val/{name}/{name}_0.png")], "")
+        log_p = (100 * batch.features[0] @ runs.read_run(run).text_features.T).log_softmax(dim=1)
+        divergences = (log_p[0].exp() * (log_p[0] - log_p[1:])).sum(dim=1).numpy()
+        assert masks["ALK"].sum() == 4 and divergences[masks["ALK"]].max() <= divergences[~masks["ALK"]].min()
+
+    picture = np.asarray(Image.open(tmp_path / "regions.png").convert("L"))
+    whole, masked, _ = (np.median(row[row < 250]) for row in np.array_split(picture, 3))
+    assert masked == pytest.approx(0.2 * whole, rel=0.5)  # three quarters of the second row are dimmed
 
 
 def test_from_one_folder_to_a_calibrated_detector(data, model, tmp_path, capsys):
@@ -88,7 +99,7 @@ def test_from_one_folder_to_a_calibrated_detector(data, model, tmp_path, capsys)
     assert len(rows) == 18 and Predictor(output / "run").threshold is not None and snapshot(folder) == before
 
     finished = snapshot(output)
-    with pytest.raises(InputError, match="another split"):
+    with pytest.raises(InputError, match="or split"):
         call(own_photos, *flags, "--seed", 2)
     assert snapshot(output) == finished
     with pytest.raises(InputError, match="at least 19"):

@@ -12,6 +12,7 @@ from helpers import (
     call,
     command,
     context_of,
+    draw_photo,
     launch,
     needs_cuda,
     read_csv,
@@ -20,20 +21,23 @@ from helpers import (
     snapshot,
     torchrun,
 )
+from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import eval_glmcm
 import losses
-import runs
 import train_apt
-from cli import InputError
-from features import FeatureSource
-from prompt_learner import PromptLearner
-from schedule import Schedule, learning_rate
+from apt_ood import runs
+from apt_ood.clip.backbone import load_backbone
+from apt_ood.data.features import FeatureSource
+from apt_ood.errors import InputError
+from datasets import Schedule
+from methods import METHODS, IdBatch, step_losses
+from prompt_learner import PromptLearner, WithOodPrompts
 
 
 def flags(*extra):
-    return train_apt.parse_args(["--train=.", "--output=.", *map(str, extra)])
+    return train_apt.settings(**train_apt.parse_flags(list(map(str, extra))))
 
 
 def test_defaults_are_the_papers():
@@ -50,17 +54,17 @@ def test_learning_rate_is_a_warm_up_and_then_torchs_cosine():
         expected += cosine.get_last_lr()
         optimizer.step()
         cosine.step()
-    assert [learning_rate(flags(), epoch) for epoch in range(25)] == pytest.approx(expected)
+    assert [METHODS["sct"].learning_rate(flags(), epoch) for epoch in range(25)] == pytest.approx(expected)
 
 
 def test_every_draw_is_a_new_view_unless_views_cycle():
-    def draws(*extra):
-        schedule = Schedule(flags("--batch-size", 2, "--aux-batch-size", 7, *extra), list("abcde"), list("xyz"))
+    def draws(crops=1, views=None):
+        schedule = Schedule(list("abcde"), list("xyz"), 2, 7, crops, views, seed=1)
         return Counter(draw for step in range(6) for draw in schedule.id_requests(step) + schedule.aux_requests(step))
 
     assert len(draws()) == 6 * (2 + 7)
-    assert len(draws("--method", "idlike", "--crops", 8)) == 6 * (2 * 8 + 7)
-    assert {view for _, view in draws("--views", 2)} == {0, 1}
+    assert len(draws(crops=8)) == 6 * (2 * 8 + 7)
+    assert {view for _, view in draws(views=2)} == {0, 1}
 
 
 def test_training_equals_a_plain_loop(tiny, data, model, tmp_path):
@@ -112,6 +116,8 @@ def test_every_method_gives_a_prompt_of_its_own(training, tmp_path):
     ("extra", "message"),
     [
         (["--top-k", 3], "--top-k 3 must be below"),
+        (["--method", "gallop"], "--method gallop is not one of"),
+        (["--aux-loss", "mine"], "--aux-loss mine is not one of"),
         (["--shots", 5], "--shots 5"),
         (["--n-ctx", 80], "too long"),
         (["--aux", "nowhere"], "nowhere does not exist"),
@@ -147,6 +153,36 @@ def test_a_finished_run_is_skipped_and_never_overwritten(training, data, other_w
     shutil.copy(data / "val/cat/cat_0.png", train / "cat/cat_0.png")
     with pytest.raises(InputError, match="other training photos"):
         call(train_apt, *same)
+
+
+def test_a_run_is_known_by_the_content_of_its_photos(training, data, tmp_path, capsys):
+    project = tmp_path / "project"
+    shutil.copytree(data / "train", project / "train")
+    for name in ("a", "b"):
+        Image.open(draw_photo(tmp_path / f"{name}.png")).save(project / f"{name}.bmp")
+
+    def train():
+        call(
+            train_apt, *training, "--train", project / "train", "--aux", project / "a.bmp", "--output", project / "run"
+        )
+
+    train()
+    project = project.rename(tmp_path / "renamed")
+    train()
+    assert "already finished" in capsys.readouterr().out
+    assert (project / "a.bmp").stat().st_size == (project / "b.bmp").stat().st_size
+    (project / "b.bmp").replace(project / "a.bmp")
+    with pytest.raises(InputError, match="other auxiliary photos"):
+        train()
+
+
+def test_rows_that_are_not_laid_out_by_class_are_refused(tiny):
+    class Stacked(PromptLearner):
+        def forward(self):
+            return torch.cat([super().forward(), self.zero_shot])
+
+    with pytest.raises(ValueError, match="3 classes, rows, width"):
+        Stacked(tiny.text, list("abc")).encode(100)
 
 
 def test_damaged_and_overlapping_auxiliary_photos(training, data, tmp_path, capsys):
@@ -229,13 +265,15 @@ class NoWaiting(TorchDispatchMode):
 @pytest.mark.parametrize("aux_loss", ["apt", "foreground", "oe", "energy"])
 def test_no_operator_of_a_step_needs_its_data_on_the_host(tiny, method, aux_loss):
     args = flags("--top-k", 1, "--method", method, "--aux-loss", aux_loss, "--crops", 2)
-    prompt = PromptLearner(tiny.text, list("abc"), ood_prompts=2, class_chunk=2)
+    prompt = WithOodPrompts(tiny.text, list("abc"), ood_prompts=2, class_chunk=2)
     pixels, labels = torch.zeros(4, 32, 32, 3, dtype=torch.uint8), torch.arange(2)
     assert len(prompt.zero_shot) == 3  # made once, before the steps
     with NoWaiting():
         features = tiny.image(pixels)
         inputs = features[:, :1] if method == "idlike" else features[:2]
-        terms, _ = train_apt.step_losses(args, prompt, 100, inputs, labels, features, torch.Generator())
+        terms, _ = step_losses(
+            args, IdBatch(prompt.encode(100), prompt.zero_shot, inputs, labels), features, torch.Generator()
+        )
         sum(terms.values()).backward()
         with pytest.raises(AssertionError):
             features[features > 0]
@@ -244,13 +282,14 @@ def test_no_operator_of_a_step_needs_its_data_on_the_host(tiny, method, aux_loss
 
 @needs_cuda
 def test_a_cuda_step_never_waits_for_the_device(weights):
-    backbone = train_apt.load_backbone(str(weights), "cuda")
+    backbone = load_backbone(str(weights), "cuda")
     prompt, generator = PromptLearner(backbone.text, list("abc")), torch.Generator("cuda")
     pixels, labels = torch.zeros(3, 32, 32, 3, dtype=torch.uint8, device="cuda"), torch.arange(3, device="cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
         features = backbone.image(pixels)
-        terms, _ = train_apt.step_losses(flags("--top-k", 1), prompt, 100, features, labels, features, generator)
+        batch = IdBatch(prompt.encode(100), None, features, labels)
+        terms, _ = step_losses(flags("--top-k", 1), batch, features, generator)
         sum(terms.values()).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

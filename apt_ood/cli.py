@@ -1,0 +1,88 @@
+"""What the command lines share: flag types, common flags, start and exit. Imports nothing slow."""
+
+import argparse
+import gc
+import math
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from apt_ood.errors import InputError
+
+DEFAULT_BACKBONE = "ViT-B/16"
+DEFAULT_ACCEPT = 0.95
+MODEL_FLAGS = ("backbone", "device", "precision", "cache", "cache_gb")
+
+
+def before_imports(parse_args: Callable[[], object]) -> None:
+    """Answer --help and typos at once. Then spare the slow imports the garbage collector, until run()."""
+    gc.disable()
+    parse_args()
+
+
+def run(main: Callable[[], object]) -> None:
+    gc.freeze()  # searching torch's modules for garbage, at the start and the exit, takes 2 s
+    gc.enable()
+    warnings.filterwarnings("ignore", module="PIL")  # photos.py has its own size limit, and needs no sound EXIF
+    try:
+        main()
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _bounded(kind: type, low: float, high: float, expected: str) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value = kind(text)
+        if not (low <= value <= high and math.isfinite(value)):
+            raise argparse.ArgumentTypeError(f"{text} is not {expected}")
+        return value
+
+    return number
+
+
+positive_int = _bounded(int, 1, 2**31, "a whole number from 1 up")
+natural_int = _bounded(int, 0, 2**31, "a whole number from 0 up")
+positive_float = _bounded(float, sys.float_info.min, math.inf, "a number above 0")
+weight = _bounded(float, 0, math.inf, "a number from 0 up")
+fraction = _bounded(float, 0, 1, "a number from 0 to 1")
+
+
+class _HelpWithDefaults(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        shown = type(action.default) in (int, float, str) and action.default not in ("", argparse.SUPPRESS)
+        return f"{action.help} (default: %(default)s)" if shown else action.help
+
+
+def new_parser(docstring: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(description=docstring, formatter_class=_HelpWithDefaults, allow_abbrev=False)
+
+
+def parse_with_train_flags(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse up to "--", and keep the rest as `train_flags` for train_apt.py."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    cut = argv.index("--") if "--" in argv else len(argv)
+    args = parser.parse_args(argv[:cut])
+    args.train_flags = argv[cut + 1 :]
+    for flag in (flag.partition("=")[0] for flag in args.train_flags):
+        if flag.startswith("--") and {flag[2:], f"{flag[2:]}s"} & {"train", *vars(args)}:
+            parser.error(f"{flag} cannot come after --, as this command sets it for each run")
+    return args
+
+
+def add_model_flags(parser: argparse.ArgumentParser, with_cache: bool = True) -> None:
+    add = parser.add_argument_group("model and machine").add_argument
+    add("--backbone", help="ViT-B/16, ViT-B/32, ViT-L/14, RN50 or a weights file (default: the run's, else ViT-B/16)")
+    add("--device", help="cpu, cuda or cuda:N (default: cuda where present)")
+    add("--precision", choices=["float32", "float16", "bfloat16"], help="of the encoders (default: float16 on CUDA)")
+    if with_cache:
+        add("--cache", type=Path, metavar="DIR", help="keep image features here, for every later run and scoring")
+        add("--cache-gb", type=weight, default=20.0, help="size at which the cache stops growing")
+
+
+def model_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags above, as the `**model` of a stage and the arguments of open_features()."""
+    return {name: getattr(args, name) for name in MODEL_FLAGS}

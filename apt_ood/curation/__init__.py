@@ -1,0 +1,1 @@
+"""What build_aux.py reads, measures and drops."""

@@ -1,0 +1,1 @@
+"""Folders, lists and class names; photos, their features and the cache."""

@@ -1,0 +1,1 @@
+"""APLGOS, the OOD object detector."""

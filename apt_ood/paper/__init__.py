@@ -1,0 +1,1 @@
+"""The APT paper's data sets, experiments and printed figures."""

@@ -1,0 +1,100 @@
+"""Score histograms, ROC curves, sweep curves and region pictures, as PNG files."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from apt_ood import files
+from apt_ood.scoring.metrics import roc
+
+matplotlib.rcParams["text.parse_math"] = False  # a $ in a folder's name is a $
+COLUMNS = 4
+
+ScoresBySet = Mapping[str, np.ndarray]  # "id" and each OOD set
+
+
+def panels(count: int, columns: int = COLUMNS, size: tuple[float, float] = (3.8, 3.0)) -> tuple[Figure, list[Any]]:
+    columns = min(columns, count)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def save(figure: Figure, path: Path) -> None:
+    with files.atomic(path, binary=True) as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
+        figure.savefig(file, format="png", dpi=110)
+
+
+def histograms(scores: Mapping[str, ScoresBySet], score_name: str, path: Path) -> None:
+    figure, axes = panels(len(scores))
+    for axis, (method, sets) in zip(axes, scores.items(), strict=True):
+        edges = np.histogram_bin_edges(np.concatenate(list(sets.values())), bins=30)
+        axis.hist(sets["id"], edges, density=True, color="0.8", label="ID")
+        for name in [name for name in sets if name != "id"]:
+            axis.hist(sets[name], edges, density=True, histtype="step", label=name)
+        axis.set(title=method, xlabel=score_name, yticks=[])
+        axis.locator_params(axis="x", nbins=4)
+    axes[0].legend(fontsize="small")
+    save(figure, path)
+
+
+def roc_curves(scores: Mapping[str, ScoresBySet], score_name: str, path: Path) -> None:
+    ood_sets = [name for name in next(iter(scores.values())) if name != "id"]
+    figure, axes = panels(len(ood_sets))
+    for axis, name in zip(axes, ood_sets, strict=True):
+        for method, sets in scores.items():
+            axis.plot(*(100 * rate for rate in roc(sets["id"], sets[name])), label=method, linewidth=1)
+        axis.axhline(95, color="0.6", linestyle=":")
+        axis.set(title=f"{name}, {score_name}", xlabel="OOD accepted, %", ylabel="ID accepted, %")
+    axes[0].legend(fontsize="x-small")
+    save(figure, path)
+
+
+def sweep(curves: Mapping[str, Mapping[str, Mapping[float, Sequence[float]]]], flag: str, path: Path) -> None:
+    """`curves` is OOD set -> method -> the flag's value -> FPR95 of each seed."""
+    figure, axes = panels(len(curves))
+    for axis, (name, methods) in zip(axes, curves.items(), strict=True):
+        for method, points in methods.items():
+            values = sorted(points)
+            deviations = [np.std(points[value], ddof=min(1, len(points[value]) - 1)) for value in values]
+            means = [np.mean(points[value]) for value in values]
+            axis.errorbar(values, means, deviations, marker="o", capsize=3, label=method)
+        axis.set(title=name, xlabel=flag, ylabel="FPR95, %")
+    axes[0].legend(fontsize="small")
+    save(figure, path)
+
+
+def regions(columns: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], path: Path) -> None:
+    """A column for each photo: its pixels under each titled mask [regions], dimmed where the mask is near 0."""
+    rows = len(columns[0][1])
+    figure, axes = panels(rows * len(columns), len(columns), size=(2.4, 2.6))
+    for column, (pixels, masks) in enumerate(columns):
+        for row, (title, mask) in enumerate(masks.items()):
+            grid = round(len(mask) ** 0.5)
+            cells = np.arange(len(pixels)) * grid // len(pixels)
+            brightness = 0.2 + 0.8 * mask.reshape(grid, grid)[cells][:, cells, None]
+            axis = axes[row * len(columns) + column]
+            axis.imshow((pixels * brightness).astype(np.uint8))
+            axis.set_title(title, fontsize="medium")
+            axis.axis("off")
+    save(figure, path)
+
+
+def boxes(pictures: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], classes: Sequence[str], path: Path) -> None:
+    """Each photo with its detections: green with their class if `known`, else red."""
+    figure, axes = panels(len(pictures))
+    for axis, (pixels, found) in zip(axes, pictures, strict=True):
+        axis.imshow(pixels)
+        axis.axis("off")
+        for (left, top, right, bottom), label, known in zip(found["box"], found["label"], found["known"], strict=True):
+            colour, name = ("limegreen", classes[label]) if known else ("red", "unknown")
+            axis.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, color=colour, linewidth=2))
+            axis.text(left, top, name, va="top", fontsize="small", bbox={"color": colour, "pad": 1})
+    save(figure, path)

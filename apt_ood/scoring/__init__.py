@@ -1,0 +1,1 @@
+"""From features to scores, metrics, thresholds and verdicts."""

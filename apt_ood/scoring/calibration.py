@@ -1,0 +1,27 @@
+"""The threshold between known and unknown, by the conformal rank of held-out ID scores."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from apt_ood.errors import InputError
+
+
+def photos_needed(accept: float) -> int:
+    return math.ceil(1 / (1 - Fraction(str(accept)))) - 1  # exact: in floats, 1 - 0.9 is just below a tenth
+
+
+def rank(count: int, accept: float) -> int:
+    """With the k-th lowest of n scores as the threshold, a new ID photo passes with probability 1 - k / (n + 1)."""
+    if count < photos_needed(accept):
+        raise InputError(
+            f"accepting {100 * accept:g}% of known photos needs at least {photos_needed(accept)} different held-out "
+            f"photos, and there are {count}. Add photos, or lower --accept."
+        )
+    return math.floor((count + 1) * (1 - Fraction(str(accept))))
+
+
+def threshold(scores: np.ndarray, accept: float) -> float:
+    """A photo is known if its score is at least this."""
+    return float(np.sort(scores)[rank(len(scores), accept) - 1])

@@ -1,0 +1,114 @@
+"""A trained run as a function from photos to class, score and verdict. predict.py is its command line."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from apt_ood import files, runs
+from apt_ood.cli import DEFAULT_ACCEPT
+from apt_ood.clip.backbone import load_backbone
+from apt_ood.data import photos
+from apt_ood.data.features import FeatureSource
+from apt_ood.errors import InputError, first_few
+from apt_ood.scoring import calibration
+from apt_ood.scoring.scorer import from_run, score_batches
+
+THRESHOLDS = "thresholds.json"
+
+Paths = str | Path | Iterable[str | Path]
+
+
+@dataclass
+class Prediction:
+    path: str
+    prediction: str | None = None  # the likeliest class, even of an unknown photo
+    score: float | None = None
+    known: bool | None = None  # None without a threshold
+    error: str | None = None  # why the photo could not be read
+
+
+class Predictor:
+    def __init__(
+        self,
+        run: str | Path,
+        score: str | None = None,
+        backbone: str | None = None,
+        device: str | None = None,
+        precision: str | None = None,
+        cache: str | Path | None = None,
+        cache_gb: float = 20,
+    ) -> None:
+        self.folder = runs.folder_of(Path(run))
+        self.run = runs.read_run(self.folder)
+        self.prompt_digest = hashlib.sha256((self.folder / runs.PROMPT).read_bytes()).hexdigest()
+        model = load_backbone(backbone or self.run.backbone, device, precision)
+        self.scorer = from_run(model, self.run, str(run))
+        self.source = FeatureSource(model, Path(cache) if cache else None, cache_gb)
+        self.score = score or "negwords"
+        if self.score not in self.scorer.score_names:
+            raise InputError(f"--score {self.score} is not one of this run's: {', '.join(self.scorer.score_names)}.")
+        self.threshold: float | None = self._stored_thresholds().get(self.score, {}).get("threshold")
+
+    def _stored_thresholds(self) -> dict[str, Any]:
+        """By score. Thresholds of another prompt mean nothing for this one."""
+        path = self.folder / THRESHOLDS
+        if not path.exists():
+            return {}
+        stored = files.read_json(path)
+        runs.check_format(path, stored.get("format"))
+        return stored["scores"] if stored["prompt_sha256"] == self.prompt_digest else {}
+
+    def predict(self, paths: Paths) -> list[Prediction]:
+        """One result for each photo file, in order. A photo that cannot be read gets an `error`."""
+        names = as_strings(paths)
+        results: dict[str, Prediction] = {}
+        readable: list[str] = []
+
+        def batches() -> Iterator[Tensor]:
+            for batch in self.source.centre_views(names, "photos"):
+                results.update({path: Prediction(path, error=str(error)) for path, error in batch.errors.items()})
+                readable.extend(batch.paths)
+                yield batch.features
+
+        (columns,) = score_batches(batches(), len(names), [self.scorer])
+        for index, path in enumerate(readable):
+            score = float(columns[self.score][index])
+            known = None if self.threshold is None else score >= self.threshold
+            results[path] = Prediction(path, self.scorer.display_names[columns["prediction"][index]], score, known)
+        return [results[path] for path in names]
+
+    def calibrate(self, paths: Paths, accept: float = DEFAULT_ACCEPT) -> float:
+        """Set and store the threshold that accepts the share `accept` of photos like these held-out ID photos."""
+        if not 0 < accept < 1:
+            raise InputError(f"--accept {accept} must lie between 0 and 1, such as 0.95.")
+        if not os.access(self.folder, os.W_OK):
+            raise InputError(f"{self.folder} is read-only, so it cannot store a threshold. Calibrate a copy of it.")
+        names = as_strings(paths)
+        photos.check_photos(names)
+        distinct = {photos.file_digest(path): path for path in names}  # a copy is no new evidence
+        if seen := [distinct[digest] for digest in self.run.train_digests if digest in distinct]:
+            raise InputError(
+                f"{len(seen)} calibration photos were trained on, which would set the threshold too high: "
+                f"{first_few(seen, 3)}. Use other photos."
+            )
+        calibration.rank(len(distinct), accept)
+        results = self.predict(distinct.values())
+        if errors := [result.error for result in results if result.error]:
+            raise InputError(f"{first_few(errors)}. Calibrate without them.")
+        threshold = calibration.threshold(np.array([result.score for result in results]), accept)
+        scores = self._stored_thresholds()
+        scores[self.score] = {"threshold": threshold, "accept": accept, "photos": len(distinct)}
+        stored = {"format": runs.FORMAT, "prompt_sha256": self.prompt_digest, "scores": scores}
+        files.write_json(self.folder / THRESHOLDS, stored)
+        self.threshold = threshold
+        return threshold
+
+
+def as_strings(paths: Paths) -> list[str]:
+    return [str(paths)] if isinstance(paths, str | Path) else [str(path) for path in paths]

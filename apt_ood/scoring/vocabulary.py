@@ -1,0 +1,67 @@
+"""General words and their text features: what else a photo might show.
+
+The features take half a minute on a CPU, so they are kept for each backbone in ~/.cache/apt-ood.
+"""
+
+import os
+from collections.abc import Set
+from contextlib import closing
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from apt_ood import processes
+from apt_ood.clip.backbone import Backbone
+from apt_ood.clip.text_encoder import tokenizer
+from apt_ood.data import photos
+from apt_ood.data.class_names import comparable, fill, read_lines, synonyms, wordnet_lemmas
+from apt_ood.data.features import open_cache
+
+WORDS_AT_ONCE = 1024
+CACHE_GB = 1
+PHRASES = 12_000
+GENERAL_NOUNS = (
+    *("area", "creature", "environment", "item", "landscape", "object", "pattern"),
+    *("place", "scene", "space", "structure", "thing", "view", "texture"),
+)
+
+
+def nouns() -> tuple[str, ...]:
+    """The names of ImageNet-21k's classes."""
+    return tuple(sorted({lemmas[0].lower() for lemmas in wordnet_lemmas().values()}))
+
+
+def phrases() -> tuple[str, ...]:
+    """CLIP's commonest whole words, each before a general noun, as in CSP: "frozen landscape", "wooden pattern"."""
+    whole_words = (token.removesuffix("</w>") for token in tokenizer().encoder if token.endswith("</w>"))
+    words = [word for word in whole_words if word.isascii() and word.isalpha() and len(word) > 2][:PHRASES]
+    return tuple(f"{word} {GENERAL_NOUNS[index % len(GENERAL_NOUNS)]}" for index, word in enumerate(words))
+
+
+def general_words(excluded: Set[str] = frozenset()) -> tuple[str, ...]:
+    return tuple(word for word in nouns() + phrases() if comparable(word) not in excluded)
+
+
+def read_words(file: Path) -> set[str]:
+    """The words of a list, in which a wnid stands for all its synonyms."""
+    return {comparable(word) for _, line in read_lines(file) for word in synonyms(line)}
+
+
+@lru_cache(maxsize=1)
+def word_features(backbone: Backbone, words: tuple[str, ...], template: str) -> Tensor:
+    """Float32 [words, width], through float16 as image features are."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apt-ood"
+    starts, blocks = range(0, len(words), WORDS_AT_ONCE), []
+    with closing(open_cache(backbone, folder, CACHE_GB)) as cache:
+        for start in processes.progress(starts, desc="words", leave=False, delay=1):
+            block = [fill(template, word) for word in words[start : start + WORDS_AT_ONCE]]
+            key = photos.digest("\n".join(block).encode())
+            features = cache.get(key, 0, len(block))
+            if features is None:
+                features = backbone.text.encode(block).half().cpu().numpy()
+                cache.put([(key, 0)], features[None])
+            blocks.append(features)
+    return torch.from_numpy(np.concatenate(blocks)).to(backbone.device).float()
