@@ -26,7 +26,13 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--id", type=Path, metavar="DIR", help="the ID test photos, in class folders")
     add("--ood", type=Path, nargs="+", action="extend", default=[], metavar="DIR", help="the OOD test sets")
     add("--test", type=Path, nargs="+", action="extend", default=[], metavar="DIR", help="as --ood, bar --drop-classes")
-    add("--output", type=Path, required=True, metavar="FILE.txt", help="the list; the audit goes beside it")
+    add(
+        "--output",
+        type=cli.file_ending(".txt"),
+        required=True,
+        metavar="FILE.txt",
+        help="the list; the audit goes beside it",
+    )
     add("--classnames", type=Path, metavar="FILE", help="lines of an ID class folder and its name")
     add("--classes", metavar="LIST", help="take only these: imagenet-extra, imagenet-1k-ood, or a file with one a line")
     add("--allow-missing", action="store_true", help="go on without the --classes that the source lacks")
@@ -55,9 +61,10 @@ from apt_ood import files
 from apt_ood.curation import rules
 from apt_ood.curation.sources import read_class_list, read_pool
 from apt_ood.data import folders, photos
-from apt_ood.data.class_names import name_classes, read_lines
+from apt_ood.data.class_names import find_class_name_file, name_classes
 from apt_ood.data.features import open_features
 from apt_ood.data.folders import Classes, all_photos
+from apt_ood.data.lists import read_entries
 
 FORMAT = 1
 
@@ -89,17 +96,15 @@ def build(
     **model: Any,
 ) -> None:
     """The whole stage, with the flags as named arguments."""
-    files.prepare_file(output, ".txt")
-    inputs = [source, id, *ood, *test, classnames, exclude, classes and Path(classes)]
-    if any(path and path.resolve() == output.resolve() for path in inputs):
-        raise InputError(f"--output {output} is also an input. Choose another name.")
-    audit, record = output.with_suffix(".audit.csv"), output.with_suffix(".inputs.json")
+    audit, record, unpacked = map(output.with_suffix, (".audit.csv", ".inputs.json", ".photos"))
+    inputs = [source, id, *ood, *test, classnames, id and find_class_name_file(id), exclude, classes]
+    files.keep_apart([output, audit, record, unpacked, model.get("cache")], inputs)
 
     tests = [] if curate == "none" else [folders.photos_by_class(path) for path in (id, *ood, *test)]
     id_names = name_classes([label for label in tests[0] if label], id, classnames) if tests else []
-    exclusions = [line for _, line in read_lines(exclude)] if exclude else []
+    exclusions = read_entries(exclude) if exclude else []
     wanted = read_class_list(classes) if classes else None
-    pool = read_pool(source, wanted, per_class, output.with_suffix(".photos"), allow_missing)
+    pool = read_pool(source, wanted, per_class, unpacked, allow_missing)
 
     settings = exclusions, id_names, curate, look_alike, duplicate, drop_classes, len(ood)
     state = {"format": FORMAT, "inputs": fingerprint(settings, model.get("backbone"), [pool, *tests])}
@@ -107,6 +112,7 @@ def build(
         print(f"{output} is up to date.")
         return
 
+    files.prepare([output, audit, record])
     drops = rules.by_exclusion(pool, exclusions) | rules.by_name(pool, tests, id_names)
     if curate == "all" and (remaining := rules.without(pool, drops)):
         photos.check_photos(chain(*map(all_photos, tests)))
@@ -117,9 +123,9 @@ def build(
 
     kept = all_photos(rules.without(pool, drops))
     rows = ([path, label, *drops[path]] for label, paths in pool.items() for path in paths if path in drops)
-    record.unlink(missing_ok=True)
     files.write_csv(audit, ["path", "class", "reason", "detail"], rows)
     if not kept:
+        record.unlink(missing_ok=True)
         raise InputError(f"nothing of --source {source} is left; {audit} says why. Use photos of other classes.")
     files.write_lines(output, map(os.path.abspath, kept))
     files.write_json(record, state)

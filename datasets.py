@@ -37,6 +37,7 @@ class TrainingData:
     digests: list[str]
     aux_paths: list[str]
     aux_sizes: list[int]
+    origin: dict[str, str | None]  # of --train and --aux whole, so the same for every seed
 
     def identity(self, aux_drawn: Iterable[str]) -> dict[str, Any]:
         """What must be unchanged for a run to be resumed or skipped. Of a pool, only what is drawn is read."""
@@ -55,12 +56,17 @@ class TrainingData:
         }
 
 
+def sample_digest(paths: Sequence[str], counts: object) -> str:
+    """Tells sets apart by their counts and by up to 2,000 of their photos, evenly spaced."""
+    return runs.digest((counts, list(map(photos.file_digest, paths[:: 1 + len(paths) // 2000]))))[: runs.SHORT]
+
+
 def read_training_data(
     train: Path, aux: Path | None, classnames: Path | None, shots: int | None, seed: int
 ) -> TrainingData:
-    classes = draw_shots(folders.labelled_photos(train), shots, seed)
-    labels = list(classes)
-    names = name_classes(labels, train, classnames)
+    available = folders.labelled_photos(train)
+    labels = list(available)
+    names, classes = name_classes(labels, train, classnames), draw_shots(available, shots, seed)
     paths = folders.all_photos(classes)
     targets = torch.tensor([index for index, label in enumerate(labels) for _ in classes[label]])
     photos.check_photos(paths)
@@ -78,7 +84,11 @@ def read_training_data(
     overlap += [f"class {label}" for label in match_classes(list(aux_classes), labels, names)]
     if overlap:
         warn(f"the auxiliary and ID photos overlap: {first_few(overlap)}. build_aux.py removes such photos.")
-    return TrainingData(classes, names, paths, targets, digests, aux_paths, aux_sizes)
+    origin = {
+        "train": sample_digest(folders.all_photos(available), list(map(len, available.values()))),
+        "aux": sample_digest(aux_paths, aux_sizes) if aux else None,
+    }
+    return TrainingData(classes, names, paths, targets, digests, aux_paths, aux_sizes, origin)
 
 
 @lru_cache(maxsize=8)

@@ -8,6 +8,7 @@ and, for each run and set, a picture with known boxes in green and unknown ones 
 
 import argparse
 from collections.abc import Sequence
+from itertools import chain, product
 from pathlib import Path
 
 from apt_ood import cli
@@ -53,6 +54,9 @@ def read_run(folder: Path) -> dict[str, Any]:
     if not (folder / runs.DETECTOR).is_file():
         raise InputError(f"{folder} has no {runs.DETECTOR}. Give the --output of a train_aplgos.py that finished.")
     run = runs.load(folder / runs.DETECTOR)
+    if "origin" not in run:  # format 1 has the digests of its inputs in run.json alone
+        inputs = runs.started_settings(folder) if (folder / runs.SETTINGS).exists() else None
+        run["origin"] = {"train": runs.digest(inputs | {"flags": None} if inputs else folder)[: runs.SHORT]}
     return run | {"flags": default_flags() | run["flags"]}
 
 
@@ -120,8 +124,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     for folder in distinct:
         run = read_run(folder)
         label_scenes(sets["id"], run["classes"])
-        described.append((str(folder), run["flags"]))
-    processes.on_first(lambda: files.prepare_folder(args.output))
+        described.append((str(folder), run["flags"] | run["origin"]))
+    numbered = product(enumerate(distinct, start=1), sets if args.pictures else ())
+    pictures = {(n, name): args.output / f"{n}-{one.name}-{name.replace('/', '-')}.png" for (n, one), name in numbered}
+    outputs = [args.output / "results.json", args.output / "boxes.csv", *pictures.values()]
+    processes.on_first(lambda: files.prepare(outputs, chain(args.id, *args.ood)))
 
     results: list[dict[str, Any]] = []
     rows: list[list[object]] = []
@@ -138,12 +145,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             counts = {"n_id": len(scores["id"]), "n_ood": len(scores[name])}
             metrics = ood_metrics(scores["id"], scores[name]) if all(counts.values()) else NO_METRICS
             row = {"run": str(folder), "method": method, "ood": name}
-            results.append(row | metrics | quality | counts | {"format": runs.FORMAT})
+            results.append(row | metrics | quality | counts | {"format": tables.FORMAT})
         for name, scenes in sets.items():
             shown = [(scene, boxes) for scene, boxes in zip(scenes, kept[name], strict=True) if len(boxes["box"])]
-            if pictures := [(np.asarray(photos.read(scene.path)), boxes) for scene, boxes in shown[: args.pictures]]:
-                file_name = f"{number}-{folder.name}-{name.replace('/', '-')}.png"
-                plots.boxes(pictures, run["classes"], args.output / file_name)
+            if panels := [(np.asarray(photos.read(scene.path)), boxes) for scene, boxes in shown[: args.pictures]]:
+                plots.boxes(panels, run["classes"], pictures[number, name])
     if processes.is_first():
         header = ["run", "set", "path", "left", "top", "right", "bottom", "prediction", "probability", "score", "known"]
         files.write_csv(args.output / "boxes.csv", header, rows)

@@ -42,17 +42,18 @@ from typing import Any
 import numpy as np
 import torch
 
+import train_apt
 from apt_ood import files, processes, runs
 from apt_ood.clip.backbone import Backbone
 from apt_ood.clip.text_encoder import START
 from apt_ood.clip.weights import read_tensors
 from apt_ood.data import folders, photos
-from apt_ood.data.class_names import class_indices, find_class_name_file, name_classes, read_class_names
+from apt_ood.data.class_names import announce, class_indices, find_class_name_file, name_classes, read_class_names
 from apt_ood.data.features import FeatureSource, open_features
 from apt_ood.data.folders import Classes
 from apt_ood.reports import tables
 from apt_ood.scoring.metrics import ood_metrics
-from apt_ood.scoring.scorer import Columns, Scorer, from_run, from_template, score_batches
+from apt_ood.scoring.scorer import Columns, Scorer, from_run, from_template, open_for, score_batches
 from prompt_learner import PromptLearner
 
 Scored = dict[str, Columns]  # by set
@@ -102,7 +103,7 @@ def result_rows(scorer: Scorer, method: str, scored: Scored, targets: list[int] 
         for ood, outside in list(scored.items())[1:]:
             row = {"run": scorer.name, "score": score, "ood": ood, **ood_metrics(inside[score], outside[score])}
             row |= {"id_accuracy": accuracy, "n_id": len(inside[score]), "n_ood": len(outside[score])}
-            yield row | {"method": method, "seed": scorer.flags.get("seed"), "format": runs.FORMAT}
+            yield row | {"method": method, "seed": scorer.flags.get("seed"), "format": tables.FORMAT}
 
 
 def score_rows(
@@ -134,16 +135,18 @@ def evaluate(
     classes = {label: paths for label, paths in folders.photos_by_class(id).items() if paths}
     sets = {"id": folders.all_photos(classes), **folders.named_sets(ood)}
     print("Photos:", ", ".join(f"{name} {len(paths):,}" for name, paths in sets.items()))
-    processes.on_first(lambda: files.prepare_folder(output))
+    outputs = [output / "scores.csv", output / "results.json"]
+    processes.on_first(lambda: files.prepare(outputs, [id, *ood, classnames], model.get("cache")))
     photos.check_photos(folders.all_photos(sets))
 
     paths = list({path.resolve(): path for path in run_paths}.values())
     own = {path: runs.read_run(path) for path in paths if not (".pth.tar" in path.name and path.is_file())}
     if first := next(iter(own.values()), None):
-        labels, names, model["backbone"] = first.labels, first.class_names, model.get("backbone") or first.backbone
+        labels, names, source = first.labels, first.class_names, open_for(first, **model)
     else:
         labels, names = classes_of_test_set(id, list(filter(None, classes)), classnames)
-    source = open_features(**model)
+        announce(names)
+        source = open_features(**model)
     scorers = [from_template(source.backbone, labels, names, template)] if zero_shot or not paths else []
     for path in paths:
         if path in own:
@@ -156,7 +159,8 @@ def evaluate(
 
     scored = score_sets(source, scorers, sets, temperature)
 
-    methods = methods or tables.method_names([(scorer.name, scorer.flags) for scorer in scorers])
+    defaults = train_apt.parse_flags()  # for the flags that came after a run
+    methods = tables.method_names([(each.name, each.flags and defaults | each.flags) for each in scorers], methods)
     results = [row for each in zip(scorers, methods, scored, targets, strict=True) for row in result_rows(*each)]
     if processes.is_first():
         columns = list(dict.fromkeys(row["score"] for row in results))

@@ -77,6 +77,7 @@ from apt_ood import files
 from apt_ood.curation.sources import WNID_LISTS, locate_classes, missing_classes, read_class_list
 from apt_ood.data import folders, photos
 from apt_ood.data.class_names import class_indices, name_classes
+from apt_ood.data.lists import UNLABELLED
 from apt_ood.paper import figures
 from apt_ood.paper.data_root import DataRoot, Task
 from apt_ood.paper.figures import HARD_SET
@@ -85,7 +86,7 @@ from apt_ood.processes import pick_device
 from apt_ood.reports import plots, tables
 from datasets import draw_shots
 from eval_glmcm import evaluate
-from report import write_report
+from report import OUTPUTS, write_report
 
 CLASSES_REMOVED_BY_THE_PAPER = 23
 
@@ -136,7 +137,7 @@ def paper_data(args: argparse.Namespace, task_names: Sequence[str]) -> Data:
         curation |= {"id": root.val, "ood": root.standard, "test": [lists / f"{HARD_SET}.txt"]}
         curation |= {"drop_classes": CLASSES_REMOVED_BY_THE_PAPER, "look_alike": 1}
     if args.hard:
-        root.write(HARD_SET, {folders.UNLABELLED: [path for each in args.hard for path in folders.find_photos(each)]})
+        root.write(HARD_SET, {UNLABELLED: [path for each in args.hard for path in folders.find_photos(each)]})
         departures.append("the hard set is your own")
     elif "hard" in needed:
         root.build_hard_set(args.imagenet21k, read_class_list(wnid_list("imagenet-1k-ood")))
@@ -199,9 +200,10 @@ def train_all(jobs: Sequence[Job], devices: Sequence[str]) -> None:
 
 def plot_sweep(results: list[dict[str, Any]], hard: list[str], jobs: Sequence[Job], flag: str, path: Path) -> None:
     rows = {row.method: row for row in tables.summarise(results, hard) if row.score == "glmcm"}
+    method_of = {row["run"]: row["method"] for row in results}
     curves: dict[str, dict[str, dict[float, list[float]]]] = {}
     for job in jobs:
-        for ood, metrics in rows[job.name].values.items():
+        for ood, metrics in rows[method_of[str(job.flags["output"])]].values.items():
             curves.setdefault(ood, {}).setdefault(job.curve, {})[job.value or 0] = metrics["fpr95"]
     plots.sweep(curves, flag, path)
 
@@ -230,19 +232,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     devices = [str(pick_device(name)) for name in args.devices or ([args.device] if args.device else gpus or ["cpu"])]
     args.device = devices[0]
-    files.prepare_folder(args.output)
+    inputs = [args.data, args.imagenet21k, args.train, args.id, *args.ood, *args.hard, args.aux, args.aux_source]
+    files.keep_apart([args.cache, *(args.output / name for name in (args.preset, "runs"))], inputs)
     if args.aux:
         folders.find_photos(args.aux)
     data = paper_data(args, preset.tasks) if args.data else own_data(args)
     jobs = [list(plan_jobs(args, preset, task, data.aux)) for task in data.tasks]
-    for task in data.tasks:
+    reports = [args.output / args.preset / (task.runs_folder if len(data.tasks) > 1 else "") for task in data.tasks]
+    for task, folder in zip(data.tasks, reports, strict=True):
         check_task(task, max(args.shots))
+        files.prepare([folder / name for name in ("results.json", "scores.csv", "sweep.png", *OUTPUTS)])
 
     if data.curation:
         build_aux.build(**data.curation, output=data.aux, exclude=args.exclude, **cli.model_options(args))
-    for task, task_jobs in zip(data.tasks, jobs, strict=True):
+    for task, task_jobs, folder in zip(data.tasks, jobs, reports, strict=True):
         train_all(task_jobs, devices)
-        folder = args.output / args.preset / (task.runs_folder if len(data.tasks) > 1 else "")
         score_and_report(args, task, task_jobs, folder, data.departures)
 
 

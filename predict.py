@@ -19,11 +19,11 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = cli.new_parser(__doc__)
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="the --output folder of train_apt.py")
-    add("photos", type=Path, nargs="*", metavar="PHOTO_OR_DIR", help="photos, folders of them, or .txt lists")
+    add("photos", type=Path, nargs="*", metavar="PHOTO_OR_DIR", help="photos, folders of them, or .txt or .csv lists")
     add("--calibrate", type=Path, metavar="DIR", help="photos of the known classes that were not trained on")
     add("--accept", type=cli.fraction, help="with --calibrate: the share of known photos to accept (default: 0.95)")
     add("--score", help="mcm, glmcm, ... (default: negwords)")
-    add("--output", type=Path, metavar="FILE.csv", help="write a CSV file instead of a table")
+    add("--output", type=cli.file_ending(".csv"), metavar="FILE.csv", help="write a CSV file instead of a table")
     add("--regions", type=Path, metavar="DIR", help="draw the regions behind each photo's score into this folder")
     cli.add_model_flags(parser)
     args = parser.parse_intermixed_args(argv)
@@ -38,25 +38,11 @@ if __name__ == "__main__":
     cli.before_imports(parse_args)
 
 from apt_ood import files
-from apt_ood.data import folders
-from apt_ood.data.class_names import class_indices
+from apt_ood.data.folders import find_photos, is_set
 from apt_ood.reports import tables
 from apt_ood.scoring.predictor import Prediction, Predictor
 
 COLUMNS = ["path", "prediction", "score", "known", "error"]
-
-
-def photos_named(path: Path) -> list[str]:
-    """A file named on the command line is a photo whatever its ending, unless it is a list."""
-    return [str(path)] if path.is_file() and path.suffix.lower() != ".txt" else folders.find_photos(path)
-
-
-def calibrate(predictor: Predictor, folder: Path, accept: float) -> None:
-    classes = folders.photos_by_class(folder)
-    named = {label: paths for label, paths in classes.items() if label}
-    class_indices(named, predictor.run.labels, predictor.run.class_names, f"--calibrate {folder}")
-    threshold = predictor.calibrate(folders.all_photos(classes), accept)
-    print(f"Stored the threshold {threshold:.6g}, to accept {100 * accept:g}% of such photos.", file=sys.stderr)
 
 
 def as_row(result: Prediction) -> list[object]:
@@ -73,14 +59,15 @@ def print_table(results: Sequence[Prediction]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    paths = [photo for path in args.photos for photo in photos_named(path)]
-    if args.output:
-        files.prepare_file(args.output, ".csv")
-    if args.regions:
-        files.prepare_folder(args.regions)
+    paths = [photo for path in args.photos for photo in (find_photos(path) if is_set(path) else [str(path)])]
+    names = (f"{number:04}-{Path(path).stem[:50]}-regions.png" for number, path in enumerate(paths, start=1))
+    pictures = [args.regions / name for name in names] if args.regions else []
+    files.prepare([*filter(None, [args.output]), *pictures], [*args.photos, args.calibrate], args.cache)
     predictor = Predictor(args.run, args.score, **cli.model_options(args))
     if args.calibrate:
-        calibrate(predictor, args.calibrate, cli.DEFAULT_ACCEPT if args.accept is None else args.accept)
+        accept = cli.DEFAULT_ACCEPT if args.accept is None else args.accept
+        threshold = predictor.calibrate(args.calibrate, accept)
+        print(f"Stored the threshold {threshold:.6g}, to accept {100 * accept:g}% of such photos.", file=sys.stderr)
     if not paths:
         return
 
@@ -92,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.regions:
         from apt_ood.reports.regions import draw_evidence  # matplotlib is slow to import
 
-        draw_evidence(predictor, [result for result in results if not result.error], args.regions)
+        draw_evidence(predictor, [pair for pair in zip(results, pictures, strict=True) if not pair[0].error])
     if predictor.threshold is None:
         warn("no verdicts, as the run has no threshold: add --calibrate DIR, with held-out photos of its classes.")
     if errors := [result.error for result in results if result.error]:

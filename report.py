@@ -31,6 +31,8 @@ import numpy as np
 from apt_ood import files
 from apt_ood.reports import plots, tables
 
+OUTPUTS = ("report.md", "report.csv", "report.tex", "histograms.png", "roc.png")
+
 
 def first_seed_scores(folder: Path, results: Sequence[dict[str, Any]], score: str) -> dict[str, dict[str, np.ndarray]]:
     """Method -> set -> scores, of each method's first run: scores of different runs are on different scales."""
@@ -42,12 +44,33 @@ def first_seed_scores(folder: Path, results: Sequence[dict[str, Any]], score: st
         present = ", ".join(dict.fromkeys(row["score"] for row in results))
         raise InputError(f"--score {score} is not in {folder / 'results.json'}, which has {present}.")
     values: dict[str, dict[str, list[float]]] = {method: defaultdict(list) for method in first_runs}
-    methods = {files.as_text_cell(run): method for method, run in first_runs.items()}
-    with open(folder / "scores.csv", encoding="utf-8", errors="replace", newline="") as file:
-        for row in csv.DictReader(file):
-            if row["run"] in methods:
-                values[methods[row["run"]]][row["set"]].append(float(row[score]))
+    methods = {run.removeprefix("'"): method for method, run in first_runs.items()}
+    path, remedy = folder / "scores.csv", "Run eval_glmcm.py again, into a new --output."
+    with open(
+        path, encoding="utf-8-sig", errors="replace", newline=""
+    ) as file:  # a spreadsheet may have saved it again
+        delimiter = max(",;\t", key=file.readline().count)
+        file.seek(0)
+        try:
+            for row in csv.DictReader(file, delimiter=delimiter):
+                if (run := row["run"].removeprefix("'")) in methods:
+                    values[methods[run]][row["set"].removeprefix("'")].append(float(row[score].replace(",", ".")))
+        except (KeyError, ValueError, AttributeError, csv.Error) as error:
+            raise InputError(f"{path} is not as eval_glmcm.py wrote it ({error!r}). {remedy}") from None
+    sizes = {"id": results[0]["n_id"]} | {row["ood"].removeprefix("'"): row["n_ood"] for row in results}
+    if any({name: len(each) for name, each in sets.items()} != sizes for sets in values.values()):
+        raise InputError(f"{path} does not have the photos that results.json counts. {remedy}")
     return {method: {name: np.array(each) for name, each in sets.items()} for method, sets in values.items()}
+
+
+def read_results(path: Path) -> list[dict[str, Any]]:
+    results = files.read_json(path)
+    needed = {"run", "method", "score", "ood", "n_id", "n_ood", *tables.METRICS}
+    if not (
+        results and isinstance(results, list) and all(isinstance(row, dict) and needed <= row.keys() for row in results)
+    ):
+        raise InputError(f"{path} is not from eval_glmcm.py. Give its --output; eval_aplgos.py prints its own table.")
+    return results
 
 
 def write_report(
@@ -58,7 +81,8 @@ def write_report(
     notes: Sequence[str] = (),
     pictures: Sequence[str] = (),
 ) -> list[tables.Row]:
-    results = files.read_json(folder / "results.json")
+    results = read_results(folder / "results.json")
+    files.prepare([folder / name for name in OUTPUTS])
     sizes = {"ID": results[0]["n_id"]} | {row["ood"]: row["n_ood"] for row in results}
     if unknown := [name for name in hard if name not in sizes]:
         raise InputError(f"--hard {unknown[0]} is none of the sets {', '.join(list(sizes)[1:])}.")

@@ -24,6 +24,7 @@ def new_parser() -> argparse.ArgumentParser:
     add("--classes", type=Path, metavar="FILE", help="one name a line (default: the JSON's, or VOC's twenty)")
     add("--output", type=Path, required=True, metavar="RUN", help="the run's folder")
     add("--method", choices=["aplgos", "vos", "plain"], default="aplgos", help="plain scores with the energy")
+    add("--name", help="its row in tables, shared with its other seeds (default: made of its flags)")
     add("--seed", type=natural_int, default=1, help="of everything random")
 
     add = parser.add_argument_group("detector").add_argument
@@ -63,6 +64,7 @@ def new_parser() -> argparse.ArgumentParser:
     add("--max-norm", type=positive_float, default=10.0, help="the gradient is clipped to this")
     add("--save-every", type=positive_int, default=200, help="steps between log lines and checkpoints")
     add("--backbone", help="the CLIP whose text encoder is used: a name or a file (default: ViT-B/16)")
+    add("--activation", choices=cli.ACTIVATIONS, help=cli.ACTIVATION_HELP)
     add("--device", help="cpu, cuda or cuda:N (default: cuda where present)")
     return parser
 
@@ -92,17 +94,17 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from apt_ood import processes, runs
+from apt_ood import files, processes, runs
 from apt_ood.clip.backbone import load_backbone
 from apt_ood.data import photos
-from apt_ood.data.class_names import read_lines
+from apt_ood.data.lists import read_entries
 from apt_ood.objects.annotations import Scene, label_scenes, read_scenes, training_example
 from apt_ood.objects.aplgos import Objective, Training, from_flags, new_detector
 from apt_ood.objects.region_prompts import SENTENCES, RegionPrompts
 from apt_ood.processes import pick_device
 from datasets import shuffled
 
-NOT_SETTINGS = ("output", "device", "save_every", "train", "classes", "sentences", "backbone")
+NOT_SETTINGS = ("output", "device", "save_every", "train", "classes", "sentences", "backbone", "activation")
 
 Example = tuple[Tensor, dict[str, Tensor]]  # a photo, and its boxes and labels
 
@@ -169,7 +171,7 @@ def train(args: argparse.Namespace, objective: Objective, scenes: list[Scene], d
 def read_data(args: argparse.Namespace) -> tuple[list[Scene], list[str]]:
     sets = [read_scenes(paths) for paths in args.train]
     scenes = [scene for members, _ in sets for scene in members]
-    listed = [line for _, line in read_lines(args.classes)] if args.classes else chain(*(names for _, names in sets))
+    listed = read_entries(args.classes) if args.classes else chain(*(names for _, names in sets))
     classes = list(dict.fromkeys(listed))
     label_scenes(scenes, classes)
     counts = Counter(label for one in scenes for label, crowd in zip(one.labels, one.crowds, strict=True) if not crowd)
@@ -193,13 +195,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     processes.start()
     if args.batch_size < processes.count():
         raise InputError(f"--batch-size must be at least the number of processes, {processes.count()}.")
+    files.keep_apart([args.output], chain(*args.train))
+    stored_backbone = runs.backbone_of(args.output, args.activation)
     scenes, classes = read_data(args)
-    sentences = [line for _, line in read_lines(args.sentences)] if args.sentences else list(SENTENCES)
+    sentences = read_entries(args.sentences) if args.sentences else list(SENTENCES)
     if not sentences:
         raise InputError(f"--sentences {args.sentences} is empty. Give one description a line.")
 
     device = pick_device(args.device)
-    clip = load_backbone(args.backbone, args.device, "float32") if args.method == "aplgos" else None
+    clip = load_backbone(args.backbone, args.device, "float32", **stored_backbone) if args.method == "aplgos" else None
     torch.manual_seed(args.seed)
     flags, text_width = runs.plain_flags(vars(args), NOT_SETTINGS), clip.text.width if clip else 0
     detector = new_detector(flags, len(classes), text_width, args.trunk_weights)
@@ -215,21 +219,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     identity["trunk_weights"] = photos.file_digest(args.trunk_weights) if is_file else args.trunk_weights
     if is_file:
         del defaults["trunk_weights"]
-    paths = [os.path.abspath(scene.path) for scene in scenes]
-    if not runs.claim(args.output, identity, defaults, {"train_photos.txt": paths}):
-        return
-
-    print(f"{args.output}: {len(classes)} classes, {len(scenes)} photos, on {device}")
-    train(args, objective, scenes, device)
-    if args.method != "plain" and objective.phase < 3:
-        rarest = classes[int(objective.region_queues.seen.argmin())]
-        raise InputError(
-            f"phase III never began, as the queue of {rarest} filled too slowly. "
-            "Lower --queue or raise --steps, with another --output."
-        )
-    state = {name: tensor.cpu() for name, tensor in detector.state_dict().items()}
-    contents = {"flags": flags, "classes": classes, "text_width": text_width, "state": state}
-    runs.finish(args.output / runs.DETECTOR, contents)
+    origin = {"train": runs.digest({**identity, "flags": None})[: runs.SHORT]}
+    origin["code"] = runs.code_digest(Path(__file__), "objects/*.py")
+    identity |= {"code": origin["code"], "activation": clip and clip.activation}
+    lists = {"train_photos.txt": [os.path.abspath(scene.path) for scene in scenes]}
+    with runs.claim(args.output, identity, defaults, lists) as is_open:
+        if not is_open:
+            return
+        print(f"{args.output}: {len(classes)} classes, {len(scenes)} photos, on {device}")
+        train(args, objective, scenes, device)
+        if args.method != "plain" and objective.phase < 3:
+            rarest = classes[int(objective.region_queues.seen.argmin())]
+            raise InputError(
+                f"phase III never began, as the queue of {rarest} filled too slowly. "
+                "Lower --queue or raise --steps, with another --output."
+            )
+        state = {name: tensor.cpu() for name, tensor in detector.state_dict().items()}
+        contents = {"flags": flags, "origin": origin, "classes": classes, "text_width": text_width, "state": state}
+        runs.finish(args.output / runs.DETECTOR, contents)
     print(f"Wrote {args.output / runs.DETECTOR}.")
 
 

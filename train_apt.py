@@ -25,6 +25,7 @@ def new_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("data").add_argument
     add("--train", type=Path, required=True, metavar="DIR", help="a folder of class folders, or a list of photos")
     add("--output", type=Path, required=True, metavar="RUN", help="the run's folder")
+    add("--name", help="its row in tables, shared with its other seeds (default: made of its flags)")
     add("--aux", type=Path, metavar="DIR_OR_LIST", help="auxiliary outliers: photos of none of the classes")
     add("--classnames", type=Path, metavar="FILE", help="lines of a class folder and its name")
     add("--shots", type=positive_int, help="photos drawn from each class (default: all)")
@@ -77,7 +78,8 @@ if __name__ == "__main__":
 import torch
 from torch import Tensor
 
-from apt_ood import processes, runs
+from apt_ood import files, processes, runs
+from apt_ood.data.class_names import announce
 from apt_ood.data.features import FeatureSource, open_features
 from apt_ood.scoring import negative_words
 from apt_ood.scoring.vocabulary import general_words, read_words
@@ -88,6 +90,9 @@ from prompt_learner import PromptLearner
 MACHINE_FLAGS = ("output", "class_chunk", *cli.MODEL_FLAGS)  # a run stays the same wherever it lies and runs
 PATH_FLAGS = ("train", "aux", "classnames", "exclude_words")  # compared by what they hold
 PROMPT_FLAGS = ("n_ctx", "ctx_init", "class_specific", "class_position")
+# The code that a run's digest covers.
+SCRIPTS = [Path(__file__).with_stem(name) for name in ("train_apt", "methods", "losses", "prompt_learner", "datasets")]
+LIBRARY = ("clip/*.py", "data/photos.py", "scoring/prompt.py", "scoring/negative_words.py")
 
 
 def parse_flags(typed: Sequence[str] = ()) -> dict[str, Any]:
@@ -164,6 +169,8 @@ def train_run(**flags: Any) -> None:
     """The whole stage, with the flags as named arguments: train_run(train=Path(...), output=Path(...), shots=4)."""
     args = settings(**flags)
     method = METHODS[args.method]
+    files.keep_apart([args.output, args.cache], [getattr(args, name) for name in PATH_FLAGS])
+    stored_backbone = runs.backbone_of(args.output, args.activation)
     data = read_training_data(args.train, args.aux, args.classnames, args.shots, args.seed)
     excluded_words = read_words(args.exclude_words) if args.exclude_words else set()
     n_classes = len(data.classes)
@@ -173,36 +180,40 @@ def train_run(**flags: Any) -> None:
     sizes = args.batch_size, args.aux_batch_size, method.crops(args)
     schedule = Schedule(data.paths, data.aux_paths, *sizes, args.views, args.seed)
 
-    source = open_features(**cli.model_options(args))
+    source = open_features(**cli.model_options(args) | stored_backbone)
     backbone = source.backbone
     options = {name: getattr(args, name) for name in PROMPT_FLAGS + method.prompt_flags}
     learner = method.prompt(backbone.text, data.names, **options, class_chunk=args.class_chunk, seed=args.seed)
 
-    flags = runs.plain_flags(vars(args), MACHINE_FLAGS)
-    identity = {"flags": flags, "backbone_weights": backbone.digest, "excluded_words": sorted(excluded_words)}
-    identity |= data.identity(schedule.aux_drawn(args.epochs))
+    flags, code = runs.plain_flags(vars(args), MACHINE_FLAGS), runs.code_digest(*SCRIPTS, *LIBRARY)
+    identity = {"flags": flags, "code": code, "backbone_weights": backbone.digest, "activation": backbone.activation}
+    identity |= {"excluded_words": sorted(excluded_words), **data.identity(schedule.aux_drawn(args.epochs))}
     defaults = runs.plain_flags(vars(settings(method=args.method)), MACHINE_FLAGS + PATH_FLAGS)
-    if not runs.claim(args.output, identity, defaults, data.photo_lists()):
-        return
-    counts = f"{n_classes} classes, {len(data.paths)} ID and {len(data.aux_paths)} auxiliary photos"
-    print(f"{args.output}: {counts}, on {backbone.device}")
-    tune(args, learner, source, schedule, data.targets)
+    with runs.claim(args.output, identity, defaults, data.photo_lists()) as is_open:
+        if not is_open:
+            return
+        counts = f"{n_classes} classes, {len(data.paths)} ID and {len(data.aux_paths)} auxiliary photos"
+        print(f"{args.output}: {counts}, on {backbone.device}")
+        announce(data.names)
+        tune(args, learner, source, schedule, data.targets)
 
-    prompt = learner.requires_grad_(False).encode(backbone.logit_scale)
-    shots = source.global_features(data.paths).split(data.targets.bincount().tolist())
-    run = runs.Run(
-        backbone=backbone.name,
-        backbone_digest=backbone.digest,
-        labels=list(data.classes),
-        class_names=data.names,
-        prompt_state={name: vectors.cpu() for name, vectors in learner.state_dict().items()},
-        text_features=prompt.rows.cpu(),
-        rows_per_class=prompt.rows_per_class,
-        flags=flags,
-        train_digests=data.digests,
-        negative_words=negative_words.fit(backbone, general_words(excluded_words), learner.zero_shot, shots),
-    )
-    runs.finish(args.output / runs.PROMPT, vars(run))
+        prompt = learner.requires_grad_(False).encode(backbone.logit_scale)
+        shots = source.global_features(data.paths).split(data.targets.bincount().tolist())
+        run = runs.Run(
+            backbone=backbone.name,
+            backbone_digest=backbone.digest,
+            activation=backbone.activation,
+            labels=list(data.classes),
+            class_names=data.names,
+            prompt_state={name: vectors.cpu() for name, vectors in learner.state_dict().items()},
+            text_features=prompt.rows.cpu(),
+            rows_per_class=prompt.rows_per_class,
+            flags=flags,
+            origin=data.origin | {"code": code},
+            train_digests=data.digests,
+            negative_words=negative_words.fit(backbone, general_words(excluded_words), learner.zero_shot, shots),
+        )
+        runs.finish(args.output / runs.PROMPT, vars(run))
     print(f"Wrote {args.output / runs.PROMPT}; {sum(processes.gather(source.encoded))} views were encoded.")
 
 

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import math
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,11 +14,15 @@ from apt_ood.errors import InputError
 
 DEFAULT_BACKBONE = "ViT-B/16"
 DEFAULT_ACCEPT = 0.95
-MODEL_FLAGS = ("backbone", "device", "precision", "cache", "cache_gb")
+ACTIVATIONS = ("quickgelu", "gelu")
+ACTIVATION_HELP = "of a weights file that does not tell: OpenAI's CLIPs use quickgelu, and most others gelu"
+MODEL_FLAGS = ("backbone", "activation", "device", "precision", "cache", "cache_gb")
 
 
 def before_imports(parse_args: Callable[[], object]) -> None:
     """Answer --help and typos at once. Then spare the slow imports the garbage collector, until run()."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is nothing to tidy yet, so Ctrl-C needs no traceback
     gc.disable()
     parse_args()
 
@@ -25,8 +30,11 @@ def before_imports(parse_args: Callable[[], object]) -> None:
 def run(main: Callable[[], object]) -> None:
     gc.freeze()  # searching torch's modules for garbage, at the start and the exit, takes 2 s
     gc.enable()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.filterwarnings("ignore", module="PIL")  # photos.py has its own size limit, and needs no sound EXIF
     try:
+        if signal.getsignal(signal.SIGINT) is signal.SIG_DFL:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
         main()
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
@@ -49,6 +57,15 @@ natural_int = _bounded(int, 0, 2**31, "a whole number from 0 up")
 positive_float = _bounded(float, sys.float_info.min, math.inf, "a number above 0")
 weight = _bounded(float, 0, math.inf, "a number from 0 up")
 fraction = _bounded(float, 0, 1, "a number from 0 to 1")
+
+
+def file_ending(suffix: str) -> Callable[[str], Path]:
+    def file(text: str) -> Path:
+        if Path(text).suffix.lower() != suffix:
+            raise argparse.ArgumentTypeError(f"{text} is not a file name that ends in {suffix}")
+        return Path(text)
+
+    return file
 
 
 class _HelpWithDefaults(argparse.RawDescriptionHelpFormatter):
@@ -76,6 +93,7 @@ def parse_with_train_flags(parser: argparse.ArgumentParser, argv: Sequence[str] 
 def add_model_flags(parser: argparse.ArgumentParser, with_cache: bool = True) -> None:
     add = parser.add_argument_group("model and machine").add_argument
     add("--backbone", help="ViT-B/16, ViT-B/32, ViT-L/14, RN50 or a weights file (default: the run's, else ViT-B/16)")
+    add("--activation", choices=ACTIVATIONS, help=ACTIVATION_HELP)
     add("--device", help="cpu, cuda or cuda:N (default: cuda where present)")
     add("--precision", choices=["float32", "float16", "bfloat16"], help="of the encoders (default: float16 on CUDA)")
     if with_cache:

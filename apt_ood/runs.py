@@ -1,25 +1,32 @@
 """The run folder: what training writes, and what scoring reads. docs/files.md describes the format."""
 
+import ast
 import hashlib
 import io
 import json
 import os
 import platform
 import zipfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cache
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 from torch import Tensor
 
 from apt_ood import files, processes
 from apt_ood.errors import InputError, first_few
 
-FORMAT = 1
+FORMAT = 2  # of run.json and the .pt files. Format 1 lacks the entries that have a default here.
 SETTINGS, PROGRESS, LOG = "run.json", "progress.pt", "log.jsonl"
+LOCK = ".lock"
+SHORT = 8  # digits of a digest that people read
 PROMPT, DETECTOR = "prompt.pt", "detector.pt"  # a finished run has one of them
 LIBRARIES = ("torch", "numpy", "pillow")
 
@@ -40,12 +47,14 @@ class Run:
     train_digests: list[str]
     negative_words: dict[str, Any]  # what negative_words.fit() gives
     rows_per_class: int = 1
+    activation: str = "quickgelu"
+    origin: dict[str, Any] = field(default_factory=dict)  # short digests of the code and of the folders trained on
 
 
 def save(path: Path, contents: dict[str, Any]) -> None:
     buffer = io.BytesIO()  # torch would report a full disk as an internal error
     torch.save({"format": FORMAT, **contents}, buffer)
-    with files.atomic(path, binary=True) as file:
+    with files.atomic(path, binary=True, in_run=True) as file:
         file.write(buffer.getbuffer())
 
 
@@ -65,8 +74,16 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def check_format(path: Path, found: object) -> None:
-    if found != FORMAT:
-        raise InputError(f"{path} has format {found}, and this release reads format {FORMAT}. Upgrade to open it.")
+    if found not in range(1, FORMAT + 1):
+        raise InputError(f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade to open it.")
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    record = files.read_json(path)
+    if not (isinstance(record, dict) and "format" in record):
+        raise InputError(f"{path} is not a file of this program. Move it, or choose another folder.")
+    check_format(path, record["format"])
+    return record
 
 
 def folder_of(path: Path) -> Path:
@@ -82,33 +99,70 @@ def read_run(path: Path) -> Run:
     raise InputError(f"{path} is not a run: it has no {PROMPT}. Give the --output folder of train_apt.py.")
 
 
-def claim(folder: Path, settings: dict[str, Any], defaults: dict[str, Any], photo_lists: dict[str, list[str]]) -> bool:
-    """Start a run in `folder`, or check that the run in it is this one. False if it has already finished.
+def started_settings(folder: Path) -> dict[str, Any] | None:
+    """Those of the run in `folder`, if it has got as far as a checkpoint."""
+    if not (folder / SETTINGS).exists():
+        if folder.exists() and any(not name.startswith(".") for name in os.listdir(folder)):
+            raise InputError(f"--output {folder} holds other files. Choose a new or empty folder.")
+        return None
+    settings = read_record(folder / SETTINGS)["settings"]
+    return settings if any((folder / name).exists() for name in (PROGRESS, PROMPT, DETECTOR)) else None
+
+
+def backbone_of(folder: Path, activation: str | None) -> dict[str, Any]:
+    """Arguments of load_backbone() with which a started run finds its own weights again."""
+    if not (settings := processes.on_first(lambda: started_settings(folder))):
+        return {"activation": activation}
+    return {
+        "activation": activation or settings.get("activation", Run.activation),
+        "digest": settings["backbone_weights"],
+    }
+
+
+@contextmanager
+def claim(
+    folder: Path, settings: dict[str, Any], defaults: dict[str, Any], lists: dict[str, list[str]]
+) -> Iterator[bool]:
+    """Hold `folder` for this run, which may be new or stopped. Gives False if it has already finished.
 
     `settings` are its "flags" and digests of its inputs. `defaults` has each flag that matters to the result.
     """
 
     def is_finished() -> bool:
-        files.prepare_folder(folder)
-        finished = (folder / PROMPT).exists() or (folder / DETECTOR).exists()
-        if (folder / SETTINGS).exists():
-            stored = files.read_json(folder / SETTINGS)
-            check_format(folder / SETTINGS, stored.get("format"))
-            if finished or (folder / PROGRESS).exists():
-                if changes := differences(stored["settings"], settings, defaults):
-                    raise InputError(f"{folder} holds another run ({first_few(changes)}). Choose another --output.")
-                return finished
-        elif any(not name.startswith(".") for name in os.listdir(folder)):
-            raise InputError(f"--output {folder} holds other files. Choose a new or empty folder.")
-        versions = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
-        files.write_json(folder / SETTINGS, {"format": FORMAT, "settings": settings, "versions": versions})
-        for name, lines in photo_lists.items():
-            files.write_lines(folder / name, lines)
-        return False
+        if (stored := started_settings(folder)) and (changes := differences(stored, settings, defaults)):
+            raise InputError(f"{folder} holds another run ({first_few(changes)}). Choose another --output.")
+        return (folder / PROMPT).exists() or (folder / DETECTOR).exists()
 
-    if finished := processes.on_first(is_finished):
-        print(f"{folder} has already finished with these flags.")
-    return not finished
+    def start() -> bool:
+        if is_finished():
+            return False
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            stack.enter_context(filelock.FileLock(folder / LOCK, timeout=0))
+        except filelock.Timeout:
+            raise InputError(f"another training is writing to {folder}. Wait, or choose another --output.") from None
+        if not started_settings(folder):
+            versions = {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES}
+            files.write_json(folder / SETTINGS, {"format": FORMAT, "settings": settings, "versions": versions}, True)
+            for name, lines in lists.items():
+                files.write_lines(folder / name, lines, in_run=True)
+        return not is_finished()  # the other training may have ended just before the lock was free
+
+    with ExitStack() as stack:
+        if not (is_open := processes.on_first(start)):
+            print(f"{folder} has already finished with these flags.")
+        yield is_open
+        if is_open and processes.is_first():
+            (folder / LOCK).unlink(missing_ok=True)  # safe now: whoever comes next finds the run finished
+
+
+@cache
+def code_digest(*sources: Path | str) -> str:
+    """Of the code that trains: scripts by path, and the package's by pattern. Comments and flags do not count."""
+    package = Path(__file__).parent
+    paths = chain(*([each] if isinstance(each, Path) else sorted(package.glob(each)) for each in sources))
+    statements = (node for path in paths for node in ast.parse(path.read_bytes()).body)
+    return digest([ast.unparse(node) for node in statements if getattr(node, "name", "") != "new_parser"])[:SHORT]
 
 
 def digest(value: object) -> str:
@@ -125,7 +179,9 @@ def differences(stored: dict[str, Any], wanted: dict[str, Any], defaults: dict[s
     """A flag that came after the stored run counts as its default. A digest that came after it cannot be compared."""
     flags = defaults | stored["flags"]
     changed = [name for name in defaults if flags[name] != wanted["flags"][name]]
-    inputs = [name for name in wanted if name != "flags" and stored.get(name, wanted[name]) != wanted[name]]
+    inputs = [
+        name for name in wanted if name not in ("flags", "code") and stored.get(name, wanted[name]) != wanted[name]
+    ]
     changes = [f"--{name.replace('_', '-')} was {flags[name]}" for name in changed]
     return changes or [f"other {name.replace('_', ' ')}" for name in inputs]
 
@@ -142,7 +198,7 @@ def resume(folder: Path, **parts: Stateful) -> list[dict[str, Any]]:
 
 def save_progress(folder: Path, log: list[dict[str, Any]], **parts: Stateful) -> None:
     def write() -> None:
-        files.write_lines(folder / LOG, map(json.dumps, log))
+        files.write_lines(folder / LOG, map(json.dumps, log), in_run=True)
         save(folder / PROGRESS, {"log": log} | {name: part.state_dict() for name, part in parts.items()})
 
     processes.on_first(write)
@@ -152,3 +208,4 @@ def finish(path: Path, contents: dict[str, Any]) -> None:
     if processes.is_first():
         save(path, contents)
         path.with_name(PROGRESS).unlink(missing_ok=True)
+        files.remove_leftovers(path.parent, PROGRESS)

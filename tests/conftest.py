@@ -3,8 +3,7 @@ import os
 import huggingface_hub.constants
 import pytest
 import torch
-from helpers import CLASSES, call, draw_classes, random_clip
-from safetensors.torch import save_file
+from helpers import CLASSES, call, draw_classes, random_clip, save_clip
 
 import train_apt
 from apt_ood.clip.backbone import load_backbone
@@ -31,14 +30,14 @@ def stock():
 @pytest.fixture(scope="session")
 def weights(stock, tmp_path_factory):
     path = tmp_path_factory.mktemp("weights") / "tiny.safetensors"
-    save_file(stock.state_dict(), path)
+    save_clip(stock, path)
     return path
 
 
 @pytest.fixture(scope="session")
 def other_weights(tmp_path_factory):
     path = tmp_path_factory.mktemp("weights") / "other.safetensors"
-    save_file(random_clip(seed=1).state_dict(), path)
+    save_clip(random_clip(seed=1), path)
     return path
 
 

@@ -40,8 +40,9 @@ def random_clip(seed=0, resnet=False):
     return model.float().eval().requires_grad_(False)
 
 
-def save_clip(model, path):
+def save_clip(model, path, quick_gelu=True):
     save_file(model.state_dict(), path)
+    path.with_name("open_clip_config.json").write_text(json.dumps({"model_cfg": {"quick_gelu": quick_gelu}}))
     return path
 
 

@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import call, random_clip
-from safetensors.torch import save_file
+from helpers import call, random_clip, save_clip
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from apt_ood.clip import layers
+from apt_ood.clip.backbone import build_backbone
 from apt_ood.data.features import FeatureSource
 from prompt_learner import PromptLearner
 from tools import benchmark, workloads
@@ -17,7 +17,7 @@ from tools import benchmark, workloads
 
 @pytest.mark.parametrize("resnet", [False, True])
 def test_the_baseline_computes_what_we_do(tmp_path, resnet):
-    save_file(random_clip(resnet=resnet).state_dict(), tmp_path / "clip.safetensors")
+    save_clip(random_clip(resnet=resnet), tmp_path / "clip.safetensors")
     args = benchmark.parse_args([f"--backbone={tmp_path / 'clip.safetensors'}", "--device=cpu"])
     backbone, stock, paths = workloads.ours(args), workloads.StockModel(args, 5), workloads.photo_files(tmp_path, 3)
     prompt = PromptLearner(backbone.text, workloads.class_names(5))
@@ -29,7 +29,7 @@ def test_the_baseline_computes_what_we_do(tmp_path, resnet):
 
 def test_the_operation_count_is_torchs(weights, monkeypatch):
     monkeypatch.setattr(layers, "uses_onednn", lambda weight: False)  # torch does not count oneDNN's operator
-    backbone = workloads.load_backbone.__wrapped__(str(weights), "cpu")
+    backbone = build_backbone.__wrapped__("", weights, torch.device("cpu"), torch.float32, None)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         backbone.image(torch.zeros(1, 32, 32, 3, dtype=torch.uint8))
     assert 0.93 < workloads.image_flops(backbone) / counter.get_total_flops() <= 1

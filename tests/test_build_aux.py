@@ -8,6 +8,7 @@ from helpers import SHARED, call, draw_classes, draw_photo, needs_shared, read_c
 from PIL import Image
 
 import build_aux
+from apt_ood import files
 from apt_ood.curation import likeness, rules, sources
 from apt_ood.curation.likeness import Look
 from apt_ood.errors import InputError
@@ -28,7 +29,7 @@ def test_classes_go_by_name_wnid_synonym_and_exclusion(tmp_path):
     draw_photo(pool / "loose.png")
     draw_photo(pool / "unwanted.png")
     inside = draw_classes(tmp_path / "id", ["sea_lion", "goldfish", "n01440764"], 1)
-    (tmp_path / "exclude.txt").write_text("MUG\nunwanted.png\n")
+    (tmp_path / "exclude.txt").write_text("MUG, unwanted.png\n")
     before = snapshot(pool)
     tests = ["--id", inside, "--ood", draw_classes(tmp_path / "ood", ["fox"], 1)]
     kept, dropped = build(
@@ -60,7 +61,17 @@ def test_copies_and_unreadable_photos_go_and_a_changed_pool_is_curated_again(dat
 def test_weights_replaced_in_place_are_noticed(data, test_sets, weights, other_weights, tmp_path, capsys):
     for each in (weights, other_weights):
         backbone = shutil.copy(each, tmp_path / "clip.safetensors")
-        build(tmp_path, "--source", data / "aux", *test_sets, "--backbone", backbone, "--look-alike=1", "--duplicate=1")
+        build(
+            tmp_path,
+            "--source",
+            data / "aux",
+            *test_sets,
+            "--backbone",
+            backbone,
+            "--activation=quickgelu",
+            "--look-alike=1",
+            "--duplicate=1",
+        )
         assert "Kept 9 photos" in capsys.readouterr().out
 
 
@@ -110,7 +121,7 @@ def test_layouts_of_imagenet_21k(tmp_path, layout):
         build(tmp_path, *flags)
     kept, _ = build(tmp_path, *flags, "--allow-missing")
     assert kept == [f"{wnid}_{number}.JPEG" for wnid in sorted(WNIDS[:2]) for number in (0, 1, 10)]
-    assert len(list(tmp_path.glob("aux.photos/*/*"))) == (6 if layout == "tars" else 0)
+    assert len(list(tmp_path.glob("aux.photos/*/*.JPEG"))) == (6 if layout == "tars" else 0)
 
 
 def test_a_tar_writes_nothing_outside_its_folder(tmp_path):
@@ -118,7 +129,7 @@ def test_a_tar_writes_nothing_outside_its_folder(tmp_path):
         for name in ("../out.png", "deep/in.png"):
             tar.add(draw_photo(tmp_path / "photo.png"), name)
     assert sources.unpack(tmp_path / "a.tar", tmp_path / "to/a", None) == [str(tmp_path / "to/a/in.png")]
-    assert [path.name for path in snapshot(tmp_path / "to")] == ["in.png"]
+    assert {path.name for path in snapshot(tmp_path / "to")} == {"in.png", files.LEDGER}
 
 
 def test_downloaded_lists_are_checked(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from helpers import call, command, context_of, draw_photo
 
 import train_apt
 from apt_ood.clip.backbone import load_backbone
-from apt_ood.data import photos
+from apt_ood.data import decoding
 from apt_ood.data.features import FeatureSource
 
 
@@ -27,7 +27,7 @@ def paths(data):
 def test_a_warm_cache_decodes_nothing_and_changes_nothing(training, run, tmp_path, monkeypatch):
     cached = [*training, "--cache", tmp_path / "cache", "--aux-batch-size", 9]
     call(train_apt, *cached, "--batch-size", 12, "--aux-batch-size", 18, "--output", tmp_path / "cold")
-    monkeypatch.setattr(photos, "decode", None)
+    monkeypatch.setattr(decoding, "decode", None)
     call(train_apt, *cached, "--seed", 2, "--method", "coop", "--output", tmp_path / "other")
     call(train_apt, *training, "--cache", tmp_path / "cache", "--output", tmp_path / "warm")
     assert torch.equal(context_of(tmp_path / "warm"), context_of(run))
@@ -63,16 +63,19 @@ def test_a_full_cache_still_serves(tiny, paths, tmp_path, capsys):
     assert "--cache-gb" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("damage", ["entry", "header", "cut"])
+@pytest.mark.parametrize("damage", ["entry", "header", "cut", "schema", "column"])
 def test_damage_is_rebuilt(tiny, paths, tmp_path, damage):
     expected, _ = features_of(tiny, tmp_path, paths)
     file = next(tmp_path.glob("*.sqlite"))
     data = file.read_bytes()
     entry = expected[5].half().numpy().tobytes()[:64]
     assert entry in data
-    file.write_bytes(
-        {"entry": data.replace(entry, bytes(64)), "header": b"x" * 99 + data, "cut": data[:40_000]}[damage]
-    )
+    damaged = {"entry": data.replace(entry, bytes(64)), "header": b"x" * 99 + data, "cut": data[:40_000]}
+    damaged |= {
+        "schema": data.replace(b"CREATE TABLE", b"CREATE \xff\xfeBLE"),
+        "column": data.replace(b"checksum", b"chicksum"),
+    }
+    file.write_bytes(damaged[damage])
     features, encoded = features_of(tiny, tmp_path, paths)
     assert torch.equal(features, expected) and encoded > 0
     assert features_of(tiny, tmp_path, paths)[1] == 0

@@ -1,9 +1,10 @@
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, command
 
 from apt_ood.__main__ import MODULES
 
@@ -35,3 +36,18 @@ def test_run_all_stops_at_the_first_error(tmp_path):
     result = run_all(tmp_path, "demo", "--backbone", "absent.pt")
     assert result.returncode == 1 and result.stderr.count(b"absent.pt") == 1
     assert run_all(tmp_path, "tabel1").returncode == 2
+
+
+def test_ctrl_c_during_the_imports_gives_no_traceback(training, tmp_path):
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    options = {
+        "stderr": subprocess.PIPE,
+        "text": True,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
+    with subprocess.Popen(
+        command("train_apt.py", *training, "--output", tmp_path), env=environment, **options
+    ) as process:
+        next(line for line in process.stderr if "torch" in line)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stderr.read() and process.wait() == -signal.SIGINT

@@ -1,5 +1,7 @@
 """Folders, lists and class-name files as people have them."""
 
+import csv
+import random
 import unicodedata
 from collections import Counter
 from pathlib import Path
@@ -8,6 +10,7 @@ import pytest
 
 from apt_ood.data import folders
 from apt_ood.data.class_names import display_names, match_classes, name_classes, read_class_names
+from apt_ood.data.lists import read_list
 from apt_ood.errors import InputError
 from datasets import draw_shots
 
@@ -69,14 +72,98 @@ def test_lists(tmp_path):
     [
         (b"gone.jpg", "gone.jpg"),
         (b"\npath,label", "line 2"),
+        (b"file,colour,size\n1.jpg,red,2", "Call just one of them label"),
+        (b"1.jpg,caf\xe9", "UTF-8"),
+        (b"1.jpg" + b" " * 120_000 + b"x", "line 1 has over"),
         ("1.jpg".encode("utf-16"), "UTF-8"),
         (b"1.jpg\ta\n1.jpg\tb", "two"),
     ],
+    ids=range(7),
 )
 def test_bad_lists(tmp_path, text, message):
     (touch(tmp_path, "1.jpg") / "list.txt").write_bytes(text)
     with pytest.raises(InputError, match=message):
         folders.find_photos(tmp_path / "list.txt")
+
+
+def random_label(generator):
+    return " ".join(
+        generator.choices(["cat", "sea", "é", "猫", "a,b", "x;y", '5"', "-1", "7"], k=generator.randint(1, 3))
+    )
+
+
+def save_table(file, rows, generator, delimiter):
+    """As some spreadsheet might."""
+    quoting, ending = generator.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), generator.choice(["\n", "\r\n", "\r"])
+    rows = [*rows, *[[""] * len(rows[0])] * generator.randint(0, 2)]
+    with open(file, "w", encoding=generator.choice(["utf-8", "utf-8-sig"]), newline="") as stream:
+        csv.writer(stream, delimiter=delimiter, quoting=quoting, lineterminator=ending).writerows(rows)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_label_table_reads_back(tmp_path, seed):
+    generator = random.Random(seed)
+    truth = {f"{random_label(generator)} {n}.jpg": random_label(generator) for n in range(generator.randint(1, 6))}
+    touch(tmp_path, *(f"images/{name}" for name in truth))
+    prefix, notes = generator.choice(["", "images/", "images\\", f"{tmp_path}/images/"]), ["", "blurry"]
+    rows = [[prefix + name, label, generator.choice(notes), n] for n, (name, label) in enumerate(truth.items())]
+    if generator.random() < 0.7:  # with a header, the columns may come in any order
+        header = [generator.choice(["filename", "Image Path"]), generator.choice(["label", "Class"]), "note", "id"]
+        order = generator.sample(range(width := generator.randint(2, 4)), width)
+        rows = [[row[column] for column in order] for row in (header, *rows)]
+    save_table(tmp_path / "list.csv", rows, generator, generator.choice(",;\t"))
+    assert read_list(tmp_path / "list.csv") == {f"{tmp_path}/images/{name}": label for name, label in truth.items()}
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_name_table_reads_back(tmp_path, seed):
+    generator, file = random.Random(seed), tmp_path / "classnames.txt"
+    form = generator.choice(["{}", "n0144353{}", "part {}", "A-{}"])
+    truth = {form.format(n): "a " + random_label(generator) for n in range(generator.randint(2, 6))}
+    rows = generator.sample(list(truth.items()), len(truth))
+    if (delimiter := generator.choice([",", ";", "\t", " ", ": "])) in (" ", ": "):
+        file.write_text("\n".join(map(delimiter.join, rows)))
+    else:
+        save_table(file, [("id", "name")] * generator.randint(0, 1) + rows, generator, delimiter)
+    assert name_classes(list(truth), tmp_path) == list(truth.values())
+
+
+def test_an_empty_cell_shifts_nothing(tmp_path):
+    touch(tmp_path, "cat/1.jpg", "cat/2.jpg", "misc/3.jpg")
+    (tmp_path / "list.txt").write_text("cat/1.jpg\tcat\tok\ncat/2.jpg\t\tblurry\nmisc/3.jpg\t\tdark\n")
+    assert file_names(folders.photos_by_class(tmp_path / "list.txt")) == {"": ["3.jpg"], "cat": ["1.jpg", "2.jpg"]}
+    (tmp_path / "names.txt").write_text("cat\t\ta note\ndog\thound\n")
+    assert name_classes(["cat", "dog"], tmp_path, tmp_path / "names.txt") == ["cat", "hound"]
+
+
+def test_an_archive_is_not_read_as_a_list(tmp_path):
+    with open(tmp_path / "photos.tar", "wb") as file:
+        file.truncate(3 * 10**9)
+    with pytest.raises(InputError, match="photos.tar is too large.*unpack"):
+        folders.find_photos(tmp_path / "photos.tar")
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        ("lernen/cat lernen/dog pruefen/cat pruefen/dog", "root: lernen, pruefen would be the classes"),
+        ("Train/cat Train/dog unlabelled", "such as .*set/Train"),
+        ("train valid", "root"),
+        ("Cat cat dog", "several ways: Cat, cat"),
+        ("train bus", None),
+        ("cat/train cat/test dog/train dog/test", None),
+        ("cat/siamese cat/tabby dog/beagle dog/poodle", None),
+        (" ".join(f"{name}/{time}" for name in "abcdef" for time in ("day", "night")), None),
+    ],
+)
+def test_folders_that_only_look_like_classes(tmp_path, layout, message):
+    root = touch(tmp_path / "set", *(f"{folder}/1.jpg" for folder in layout.split()))
+    labels = list(folders.labelled_photos(root))
+    if message:
+        with pytest.raises(InputError, match=message):
+            name_classes(labels, root)
+        (root / "classnames.txt").write_text("\n".join(labels))
+    assert name_classes(labels, root) == labels
 
 
 def test_shots_are_seeded_uniform_and_independent_of_other_classes():

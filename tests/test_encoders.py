@@ -3,16 +3,17 @@
 import random
 
 import clip
+import huggingface_hub
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import random_clip
-from safetensors.torch import save_file
+from helpers import draw_photo, random_clip, save_clip
 from torchvision.transforms.functional import normalize
 
 from apt_ood.clip import layers
-from apt_ood.clip.backbone import load_backbone
+from apt_ood.clip.backbone import build_backbone, load_backbone
 from apt_ood.clip.image_encoder import PIXEL_MEAN, PIXEL_STD
+from apt_ood.clip.weights import HUB, HUB_FILE, weights_file
 from apt_ood.errors import InputError
 from prompt_learner import PromptLearner, WithOodPrompts
 
@@ -85,7 +86,9 @@ def test_ood_prompts(tiny, stock):
 
 def test_without_onednn(weights, stock, monkeypatch):
     monkeypatch.setattr(layers, "uses_onednn", lambda weight: False)
-    prompt = PromptLearner(load_backbone.__wrapped__(str(weights), "cpu").text, NAMES)
+    prompt = PromptLearner(
+        build_backbone.__wrapped__("", weights, torch.device("cpu"), torch.float32, None).text, NAMES
+    )
     assert_same_value_and_gradient(prompt(), coop_text(stock, prompt.ctx, NAMES, "end"), [prompt.ctx])
 
 
@@ -122,7 +125,7 @@ def test_vision_transformer(tiny, stock):
 
 def test_resnet(tmp_path):
     model = random_clip(resnet=True)
-    save_file(model.state_dict(), tmp_path / "resnet.safetensors")
+    save_clip(model, tmp_path / "resnet.safetensors")
     pixels, pool = torch.randint(256, (3, 64, 64, 3), dtype=torch.uint8), model.visual.attnpool
     features, cells = stock_image(model, pixels, pool)
     regions = pool.c_proj(pool.v_proj(cells.flatten(2).transpose(1, 2)))
@@ -135,8 +138,40 @@ def test_weights_in_every_file_format_are_the_same_backbone(tiny, tmp_path):
     torch.save(model.state_dict(), tmp_path / "state.pt")
     model.register_buffer("input_resolution", torch.tensor(32))  # as in OpenAI's archives
     torch.jit.trace(model, (torch.zeros(1, 3, 32, 32), clip.tokenize("a"))).save(tmp_path / "traced.pt")
-    for name in ("state.pt", "traced.pt"):
-        assert load_backbone(str(tmp_path / name), "cpu").digest == tiny.digest
+    assert load_backbone(str(tmp_path / "traced.pt"), "cpu").digest == tiny.digest
+    assert load_backbone(str(tmp_path / "state.pt"), "cpu", activation="quickgelu").digest == tiny.digest
+    with pytest.raises(InputError, match="state.pt does not tell.*--activation"):
+        load_backbone(str(tmp_path / "state.pt"), "cpu")
+
+
+def test_the_activation_is_that_of_the_weights_configuration(tiny, tmp_path):
+    model = random_clip()
+    for block in (*model.transformer.resblocks, *model.visual.transformer.resblocks):
+        block.mlp.gelu = torch.nn.GELU()
+    backbone = load_backbone(str(save_clip(model, tmp_path / "laion.safetensors", quick_gelu=False)), "cpu")
+    prompt, pixels = PromptLearner(backbone.text, NAMES), torch.randint(256, (3, 32, 32, 3), dtype=torch.uint8)
+    assert_same_value_and_gradient(prompt(), coop_text(model, prompt.ctx, NAMES, "end"), [prompt.ctx])
+    expected = F.normalize(stock_image(model, pixels, model.visual)[0], dim=-1)
+    torch.testing.assert_close(backbone.image(pixels)[:, 0], expected, atol=1e-5, rtol=0)
+    assert backbone.digest != tiny.digest  # so no cache or run mixes the two
+
+
+def test_hub_weights_are_pinned_and_an_earlier_download_is_found(tmp_path, monkeypatch):
+    repository, pinned, _ = HUB["RN50"]
+    folder = tmp_path / f"models--{repository.replace('/', '--')}"
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    asked = []
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, revision: asked.append(revision) or 1 / 0)
+    with pytest.raises(InputError, match=f"could not download .*{pinned}"):
+        weights_file("RN50")
+    assert asked == [pinned]
+
+    later = draw_photo(folder / "snapshots" / ("f" * 40) / HUB_FILE)
+    (folder / "refs").mkdir()
+    (folder / "refs/main").write_text("f" * 40)
+    assert weights_file("RN50") == later  # with no network
+    own = draw_photo(folder / "snapshots" / pinned / HUB_FILE)
+    assert weights_file("RN50") == own and weights_file("RN50", digest="of a run on the later weights") == later
 
 
 @pytest.mark.parametrize("name", ["bad.pt", "bad.safetensors", "other.pt", "absent.pt"])

@@ -1,3 +1,4 @@
+import csv
 import os
 import shutil
 import statistics
@@ -6,7 +7,7 @@ import clip
 import pytest
 import torch
 from clip.clip import _transform
-from helpers import call, context_of, draw_classes, read_csv, read_json
+from helpers import call, context_of, draw_classes, draw_photo, read_csv, read_json
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
@@ -81,12 +82,12 @@ def test_bad_input_keeps_earlier_results(run, data, test_sets, other_weights, tm
     stored = (broken / "prompt.pt").read_bytes()
     (broken / "prompt.pt").write_bytes(stored.replace(context_of(run).numpy().tobytes()[:8], bytes(8)))
     (tmp_path / "bad.jpg").touch()
-    torch.save({"format": 2}, shutil.copytree(run, tmp_path / "newer") / "prompt.pt")
+    torch.save({"format": 99}, shutil.copytree(run, tmp_path / "newer") / "prompt.pt")
     for flags, message in [
         ([run, *test_sets, "--backbone", other_weights], "another backbone"),
         ([run, *test_sets, tmp_path / "bad.jpg"], "bad.jpg"),
         ([broken, *test_sets], "prompt.pt is damaged"),
-        ([tmp_path / "newer", *test_sets], "format 2"),
+        ([tmp_path / "newer", *test_sets], "format 99"),
         ([data, *test_sets], "not a run"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -129,3 +130,44 @@ def test_names_stay_text(model, tmp_path):
     assert r"=\$\\x{ 5% \& \<b\>\|\[a\]\_" in (tmp_path / "out/report.md").read_text()
     latex = r"=\$\textbackslash{}x\{ 5\% \& \textless{}b\textgreater{}\textbar{}{[}a{]}\_"
     assert latex in (tmp_path / "out/report.tex").read_text()
+
+
+def test_only_runs_that_differ_in_the_seed_alone_share_a_row(run, training, data, test_sets, tmp_path, monkeypatch):
+    mine = shutil.copytree(data / "train", tmp_path / "mine")
+
+    def train(name, *flags):
+        call(train_apt, *training, "--train", mine, *flags, "--output", tmp_path / name)
+        return tmp_path / name
+
+    def methods(*folders):
+        results, _ = evaluate(tmp_path / "out", *folders, *test_sets)
+        return list({row["run"]: row["method"] for row in results}.values())
+
+    assert methods(run, train("moved", "--seed=2")) == ["SCT+APT"] * 2
+    assert methods(run, shutil.copytree(run, tmp_path / "copy")) == ["SCT+APT", f"SCT+APT ({tmp_path / 'copy'})"]
+    drawn, named = [train(f"drawn{seed}", "--shots=2", "--seed", seed) for seed in (1, 2)], train("a", "--name=Mine")
+    draw_photo(mine / "cat/cat_0.png", "another photo at the same path")
+    one, two, other = methods(*drawn, train("other", "--shots=2", "--seed=3"))
+    assert one == two != other
+
+    shutil.copy(data / "train/cat/cat_0.png", mine / "cat")
+    (tmp_path / "edit.py").write_text("weight = 2")
+    monkeypatch.setattr(train_apt, "SCRIPTS", [*train_apt.SCRIPTS, tmp_path / "edit.py"])
+    before, after, *same_name = methods(run, train("edited", "--seed=2"), named, train("b", "--name=Mine", "--seed=2"))
+    assert before != after and "code=" in after and same_name == ["Mine"] * 2
+
+
+def test_a_report_from_scores_that_a_spreadsheet_saved_again(run, test_sets, tmp_path):
+    results, rows = evaluate(tmp_path, run, *test_sets)
+    with open(tmp_path / "scores.csv", "w", encoding="utf-8-sig", newline="") as file:
+        cells = ([cell.replace("0.", "0,") for cell in row.values()] for row in rows)
+        csv.writer(file, delimiter=";").writerows([list(rows[0]), *cells])
+    read = report.first_seed_scores(tmp_path, results, "glmcm")["SCT+APT"]["far"]
+    assert read.tolist() == [float(row["glmcm"]) for row in rows if row["set"] == "far"]
+    for text, message in [
+        ("run,set,glmcm\n", "does not have the photos"),
+        ("a,b\n1,2\n", "not as eval_glmcm.py wrote"),
+    ]:
+        (tmp_path / "scores.csv").write_text(text)
+        with pytest.raises(InputError, match=f"scores.csv .*{message}"):
+            call(report, tmp_path)

@@ -58,11 +58,13 @@ def test_it_is_the_default_and_a_photos_score_ignores_the_others(run, data):
 
 
 def test_excluded_words_leave_the_prompt_alone(training, run, tmp_path):
-    (tmp_path / "words.txt").write_text("n01443537\nSea_Lion\n")
+    (tmp_path / "words.txt").write_text('n01443537\nSea_Lion, tench;"zebra"\n')
     call(train_apt, *training, "--exclude-words", tmp_path / "words.txt", "--output", tmp_path / "run")
     whole, less = runs.read_run(run), runs.read_run(tmp_path / "run")
     gone = set(whole.negative_words["words"].split("\n")) - set(less.negative_words["words"].split("\n"))
-    assert gone == {"goldfish", "sea lion"} and torch.equal(whole.prompt_state["ctx"], less.prompt_state["ctx"])
+    assert gone == {"goldfish", "sea lion", "tench", "zebra"} and torch.equal(
+        whole.prompt_state["ctx"], less.prompt_state["ctx"]
+    )
 
 
 def test_another_template_is_not_served_from_the_cache(tiny):

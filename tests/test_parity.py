@@ -7,8 +7,9 @@ from helpers import SHARED, needs_cuda, needs_shared
 
 import losses
 from apt_ood.clip.backbone import load_backbone
+from apt_ood.data.decoding import decode
 from apt_ood.data.features import FeatureSource
-from apt_ood.data.photos import CENTRE, decode, make_view
+from apt_ood.data.photos import CENTRE, make_view
 from apt_ood.scoring import scores
 from prompt_learner import PromptLearner
 

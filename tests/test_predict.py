@@ -8,6 +8,7 @@ from PIL import Image
 import eval_glmcm
 import predict
 from apt_ood import runs
+from apt_ood.data.folders import find_photos
 from apt_ood.errors import InputError
 from apt_ood.reports import plots
 from apt_ood.scoring import calibration
@@ -60,13 +61,41 @@ def test_calibration_refuses_what_would_break_its_promise(own_run, data, tmp_pat
     assert not (own_run / "thresholds.json").exists()
 
 
+def test_unknown_photos_never_replace_a_threshold(own_run, data, tmp_path):
+    call(predict, own_run, "--calibrate", data / "val", "--accept", 0.8)
+    stored, scores = snapshot(own_run), [result.score for result in Predictor(own_run).predict(find_photos(data))]
+    flat = tmp_path / "flat"
+    flat.mkdir()
+    for _, path in sorted(zip(scores, find_photos(data), strict=True))[:20]:
+        if "/train/" not in path:
+            shutil.copy(path, flat)
+    shutil.copytree(data / "val", tmp_path / "parent/val")
+    shutil.copytree(data / "near", tmp_path / "parent/ood")
+    for folder, message in [
+        (data / "near", "has not: fox, wolf"),
+        (data / "far", "has not: sand"),
+        (tmp_path / "parent", "has not: ood, val"),
+        (flat, "unknown, so it stays"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call(predict, own_run, "--calibrate", folder, "--accept", 0.8)
+    assert snapshot(own_run) == stored
+
+    shutil.rmtree(flat)
+    for name in CLASSES:
+        shutil.copytree(data / "val" / name, flat, dirs_exist_ok=True)
+    (tmp_path / "flat.txt").write_text("\n".join(find_photos(flat)))
+    for source in (flat, tmp_path / "flat.txt"):
+        assert Predictor(own_run).calibrate(source, 0.8) == pytest.approx(Predictor(own_run).threshold, abs=1e-3)
+
+
 def test_a_damaged_photo_gets_an_error_row(run, data, tmp_path):
     (tmp_path / "phone.heic").write_bytes(b"\0\0\0\x18ftypheic")
     photos = [data / "val/cat/cat_0.png", tmp_path / "phone.heic", data / "far"]
     result = launch("predict.py", run, *photos, "--output", tmp_path / "out.csv", "--regions", tmp_path / "regions")
     rows = read_csv(tmp_path / "out.csv")
     assert result.returncode == 1 and "1 of 7 photos" in result.stderr
-    assert [bool(row["score"]) for row in rows] == [True, False] + [True] * 5 and "HEIC" in rows[1]["error"]
+    assert [bool(row["score"]) for row in rows] == [True, False] + [True] * 5 and "phone.heic" in rows[1]["error"]
     assert len(list((tmp_path / "regions").glob("*.png"))) == 6
 
 

@@ -23,6 +23,7 @@ import predict
 import report
 import train_aplgos
 import train_apt
+from apt_ood.errors import InputError
 
 MODEL = "--backbone clip.safetensors --device cpu"
 SCT = f"--train train --aux pool --epochs 3 --aux-batch-size 3 --n-ctx 2 {MODEL}"
@@ -86,7 +87,20 @@ def test_prompts_give_their_scores_and_verdicts():
 
 
 def test_a_curated_list_is_made_again():
-    call(build_aux, "--source", "pool", "--id", "val", "--curate", "names", "--output", "aux.txt")
+    for per_class in (1, 2):
+        call(
+            build_aux,
+            "--source",
+            "pool",
+            "--id",
+            "val",
+            "--curate",
+            "names",
+            "--per-class",
+            per_class,
+            "--output",
+            "aux.txt",
+        )
     assert Path("aux.txt").read_text().splitlines() == sorted(str(path) for path in Path.cwd().glob("pool/*/*"))
 
 
@@ -107,6 +121,8 @@ def test_object_detectors_count_as_finished_resume_and_score(capsys):
         "boxes",
         "--device=cpu",
     )
+    with pytest.raises(InputError, match="not from eval_glmcm.py"):
+        call(report, "boxes")
     (after,) = read_json(Path("boxes/results.json"))
     for name in ("fpr95", "auroc", "map50", "box_threshold", "n_id", "n_ood"):
         assert after[name] == pytest.approx(before[name], rel=0.02)

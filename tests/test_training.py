@@ -86,7 +86,7 @@ def test_training_equals_a_plain_loop(tiny, data, model, tmp_path):
 def test_the_run_folder(run, data):
     assert sorted(os.listdir(run)) == ["aux_photos.txt", "log.jsonl", "prompt.pt", "run.json", "train_photos.txt"]
     stored = torch.load(run / "prompt.pt", weights_only=True)
-    assert (stored["format"], stored["class_names"]) == (1, ["cat", "dog", "sea_lion"])
+    assert (stored["format"], stored["class_names"]) == (2, ["cat", "dog", "sea_lion"])
     assert read_json(run / "run.json")["versions"]["torch"] == torch.__version__.partition("+")[0]
     assert [(row["epoch"], row["loss"]) for row in read_log(run)] == [
         (number, pytest.approx(row["id"] + row["aux"], abs=1e-4)) for number, row in enumerate(read_log(run), 1)
@@ -148,7 +148,7 @@ def test_a_finished_run_is_skipped_and_never_overwritten(training, data, other_w
     with pytest.raises(InputError, match="other backbone"):
         call(train_apt, *same, "--backbone", other_weights)
     with pytest.raises(InputError, match="holds other files"):
-        call(train_apt, *same, "--output", train)
+        call(train_apt, *same, "--output", tmp_path)
     assert snapshot(tmp_path) == before
     shutil.copy(data / "val/cat/cat_0.png", train / "cat/cat_0.png")
     with pytest.raises(InputError, match="other training photos"):

@@ -85,7 +85,7 @@ def draw_glyph(
 def save_jpeg(picture: Image.Image, path: Path) -> None:
     buffer = io.BytesIO()
     picture.save(buffer, "JPEG", quality=92)
-    files.write_if_changed(path, buffer.getvalue())
+    files.write_bytes(path, buffer.getvalue())
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -41,9 +41,9 @@ import shlex
 
 import build_aux
 import train_apt
-from apt_ood import files
+from apt_ood import files, runs
 from apt_ood.data import folders, photos
-from apt_ood.data.class_names import name_classes
+from apt_ood.data.class_names import find_class_name_file, name_classes
 from apt_ood.data.folders import Classes
 from apt_ood.reports import tables
 from apt_ood.scoring import calibration
@@ -51,6 +51,7 @@ from apt_ood.scoring.predictor import Predictor
 from predict import COLUMNS, as_row
 
 VIEWS = 8
+LISTS, REPORTS = ("train.txt", "calibration.txt", "test.txt", "names.txt"), ("verdicts.csv", "report.md")
 
 
 def distinct_photos(classes: Classes) -> Classes:
@@ -82,6 +83,10 @@ def split(classes: Classes, shots: int, accept: float, seed: int) -> dict[str, C
     }
 
 
+def has_lines(path: Path, lines: list[str]) -> bool:
+    return path.is_file() and path.read_text("utf-8", "surrogateescape").split("\n")[:-1] == lines
+
+
 def share(name: str, outcomes: list[bool]) -> str:
     percent = f" ({100 * sum(outcomes) / len(outcomes):.1f}%)" if outcomes else ""
     return f"{name}: {sum(outcomes)} of {len(outcomes)}{percent}"
@@ -107,23 +112,23 @@ def measure(predictor: Predictor, test: Classes, unknown: dict[str, list[str]], 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     flags = train_apt.parse_flags(args.train_flags)
-    for source in filter(None, (args.folder, args.aux, *args.unknown)):
-        if args.output.resolve().is_relative_to(source.resolve()):
-            raise InputError(f"--output {args.output} is inside {source}. Choose a folder outside the photos.")
+    inputs = [args.folder, args.aux, *args.unknown, args.classnames, find_class_name_file(args.folder)]
+    files.keep_apart([args.cache, *(args.output / name for name in ("run", "aux.txt", *LISTS, *REPORTS))], inputs)
     classes = folders.labelled_photos(args.folder)
     names = name_classes(list(classes), args.folder, args.classnames)
     unknown = folders.named_sets(args.unknown)
-    photos.check_photos(path for paths in (*classes.values(), *unknown.values()) for path in paths)
+    photos.check_photos(folders.all_photos(classes) + folders.all_photos(unknown), thorough=True)
     parts = split(distinct_photos(classes), args.shots, args.accept, args.seed)
 
     run, model = args.output / "run", cli.model_options(args)
     lists = {args.output / f"{name}.txt": folders.list_lines(part) for name, part in parts.items()}
     lists[args.output / "names.txt"] = [f"{label}\t{name}" for label, name in zip(classes, names, strict=True)]
-    for path, lines in lists.items():
-        if run.exists() and path.exists() and path.read_text("utf-8", "surrogateescape").splitlines() != lines:
-            raise InputError(f"{args.output} holds a run on other photos, names or split. Choose another --output.")
-    for path, lines in lists.items():
-        files.write_lines(path, lines)
+    changed = [path for path, lines in lists.items() if not has_lines(path, lines)]
+    files.prepare([*changed, *(args.output / name for name in REPORTS)])
+    if changed and runs.started_settings(run):
+        raise InputError(f"{args.output} holds a run on other photos, names or split. Choose another --output.")
+    for path in changed:
+        files.write_lines(path, lists[path])
 
     aux, classnames = args.aux and args.output / "aux.txt", args.output / "names.txt"
     if aux:
@@ -132,7 +137,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     train_apt.train_run(**flags | model | {"seed": args.seed, "views": flags["views"] or VIEWS})
 
     predictor = Predictor(run, **model)
-    predictor.calibrate(folders.all_photos(parts["calibration"]), args.accept)
+    predictor.calibrate(args.output / "calibration.txt", args.accept)
     lines = ["Photos: " + ", ".join(f"{name} {sum(map(len, part.values()))}" for name, part in parts.items())]
     lines += measure(predictor, parts["test"], unknown, args.output)
     bullets = [f"- {tables.escape_markdown(line)}" for line in lines]

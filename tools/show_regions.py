@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from apt_ood import cli
-from apt_ood.errors import InputError
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -18,7 +17,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="the --output folder of train_apt.py")
     add("photos", type=Path, nargs="+", metavar="PHOTO_OR_DIR", help="photos, or folders of them")
-    add("--output", type=Path, required=True, metavar="FILE.png", help="the picture")
+    add("--output", type=cli.file_ending(".png"), required=True, metavar="FILE.png", help="the picture")
     add("--most", type=cli.positive_int, default=8, help="photos drawn, evenly spaced, if there are more")
     add("--epsilon", type=cli.fraction, help="share of foreground (default: the run's)")
     cli.add_model_flags(parser)
@@ -43,10 +42,8 @@ from apt_ood.scoring.predictor import Predictor
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    files.prepare_file(args.output, ".png")
     paths = [photo for path in args.photos for photo in folders.find_photos(path)]
-    if args.output.resolve() in {Path(path).resolve() for path in paths}:
-        raise InputError(f"--output {args.output} is one of the photos. Choose another name.")
+    files.prepare([args.output], [*args.photos, *paths], args.cache)
     count = min(args.most, len(paths))
     paths = [paths[index * len(paths) // count] for index in range(count)]
     predictor = Predictor(args.run, **cli.model_options(args))

@@ -80,7 +80,7 @@ def text_flops(backbone: Backbone, prompt: PromptLearner) -> float:
 
 
 def ours(args: Namespace) -> Backbone:
-    return load_backbone(args.backbone, args.device, args.precision)
+    return load_backbone(args.backbone, args.device, args.precision, args.activation)
 
 
 def image_encoder(args: Namespace, folder: Path) -> Workload:

@@ -14,15 +14,16 @@ from clip.model import build_model
 from apt_ood.cli import DEFAULT_BACKBONE
 from apt_ood.clip.image_encoder import ImageEncoder
 from apt_ood.clip.text_encoder import TextEncoder
-from apt_ood.clip.weights import HUB_REPOSITORIES, read_tensors, weights_file
-from apt_ood.errors import InputError
+from apt_ood.clip.weights import HUB, read_tensors, stated_activation, weights_file
+from apt_ood.errors import InputError, warn
 from apt_ood.processes import pick_device
 
 
 @dataclass(eq=False)
 class Backbone:
-    name: str  # a key of HUB_REPOSITORIES, or an absolute path
-    digest: str  # of the weights' values, whatever file they came in
+    name: str  # a key of HUB, or an absolute path
+    digest: str  # of the weights' values, whatever file they came in, and of the activation
+    activation: str
     device: torch.device
     dtype: torch.dtype
     logit_scale: float
@@ -51,10 +52,33 @@ def load_clip(path: Path, device: torch.device) -> tuple[Any, str]:
     return model.requires_grad_(False), digest.hexdigest()
 
 
-@lru_cache(maxsize=1)  # a preset trains many runs in one process
-def load_backbone(backbone: str | None = None, device: str | None = None, precision: str | None = None) -> Backbone:
+def load_backbone(
+    backbone: str | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    activation: str | None = None,
+    digest: str | None = None,  # of the weights that a stored run needs
+) -> Backbone:
     name, place = backbone or DEFAULT_BACKBONE, pick_device(device)
     dtype = getattr(torch, precision or ("float16" if place.type == "cuda" else "float32"))
-    model, digest = load_clip(weights_file(name), place)
-    name, scale = name if name in HUB_REPOSITORIES else os.path.abspath(name), model.logit_scale.exp().item()
-    return Backbone(name, digest, place, dtype, scale, ImageEncoder(model.visual, dtype), TextEncoder(model, dtype))
+    path = weights_file(name, digest)
+    if name in HUB:
+        return build_backbone(name, path, place, dtype, activation or "quickgelu")
+    return build_backbone(os.path.abspath(name), path.absolute(), place, dtype, activation)
+
+
+@lru_cache(maxsize=1)  # a preset trains many runs in one process
+def build_backbone(name: str, path: Path, device: torch.device, dtype: torch.dtype, activation: str | None) -> Backbone:
+    model, digest = load_clip(path, device)
+    stated = stated_activation(path, digest)
+    if not (activation := activation or stated):
+        raise InputError(
+            f"{path} does not tell its activation. Put its open_clip_config.json beside it, or give --activation: "
+            "quickgelu for OpenAI's, MetaCLIP and DFN weights, gelu for most of LAION's."
+        )
+    if stated not in (None, activation):
+        warn(f"{path} was trained with {stated}, and runs here with {activation}. Train again without --activation.")
+    quick = activation == "quickgelu"
+    digest = digest if quick else hashlib.sha256(f"{digest} {activation}".encode()).hexdigest()
+    encoders = ImageEncoder(model.visual, dtype, quick), TextEncoder(model, dtype, quick)
+    return Backbone(name, digest, activation, device, dtype, model.logit_scale.exp().item(), *encoders)

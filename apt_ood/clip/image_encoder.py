@@ -16,12 +16,12 @@ GPU_CHUNK_TOKENS = 50_000
 
 
 class VisionTransformer:
-    def __init__(self, visual: Any, dtype: torch.dtype) -> None:
+    def __init__(self, visual: Any, dtype: torch.dtype, quick_gelu: bool) -> None:
         self.patch_size = visual.conv1.kernel_size[0]
         self.embed = FrozenLinear(visual.conv1.weight.permute(0, 2, 3, 1).flatten(1), None, dtype)
         self.class_embedding, self.positions = visual.class_embedding, visual.positional_embedding
         self.ln_pre, self.ln_post = visual.ln_pre, visual.ln_post
-        self.blocks = [Block(block, dtype) for block in visual.transformer.resblocks]
+        self.blocks = [Block(block, dtype, quick_gelu) for block in visual.transformer.resblocks]
         self.project = FrozenLinear(visual.proj.T, None, dtype)
 
     def __call__(self, images: Tensor, with_regions: bool) -> Tensor:
@@ -68,11 +68,12 @@ class ResNet:
 
 
 class ImageEncoder:
-    def __init__(self, visual: Any, dtype: torch.dtype) -> None:
+    def __init__(self, visual: Any, dtype: torch.dtype, quick_gelu: bool) -> None:
         device = visual.conv1.weight.device
         self.resolution: int = visual.input_resolution
         self.width: int = visual.output_dim
-        self.network = ResNet(visual, dtype) if hasattr(visual, "attnpool") else VisionTransformer(visual, dtype)
+        is_resnet = hasattr(visual, "attnpool")
+        self.network = ResNet(visual, dtype) if is_resnet else VisionTransformer(visual, dtype, quick_gelu)
         self.tokens = len(self.network.positions)  # 1 + regions
         self.chunk = max(1, (CPU_CHUNK_TOKENS if device.type == "cpu" else GPU_CHUNK_TOKENS) // self.tokens)
         self.mean = torch.tensor(PIXEL_MEAN, device=device)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 QUICK_GELU_SCALE = 1.702
+ACTIVATIONS: dict[str, Any] = {"none": lambda x: x, "swish": F.silu, "gelu": F.gelu}  # by oneDNN's names
 
 
 def uses_onednn(weight: Tensor) -> bool:
@@ -28,14 +29,14 @@ class FrozenLinear:
         if uses_onednn(self.weight):
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 512)  # laid out for about 512 rows
 
-    def __call__(self, x: Tensor, silu: bool = False) -> Tensor:
+    def __call__(self, x: Tensor, activation: str = "none") -> Tensor:
         if not self.weight.is_mkldnn:
             y = F.linear(x.to(self.weight.dtype), self.weight, self.bias)
         elif x.requires_grad and torch.is_grad_enabled():
             y = _OneDnnProduct.apply(x, self)
         else:
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "swish" if silu else "none", [], "")
-        return F.silu(y) if silu else y
+            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, activation, [], "none")
+        return ACTIVATIONS[activation](y)
 
     @cached_property
     def transposed(self) -> "FrozenLinear":
@@ -64,15 +65,16 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int, mask: Tens
 class Block:
     """A clip.model.ResidualAttentionBlock cut at the attention, which each encoder does in its own way."""
 
-    def __init__(self, block: Any, dtype: torch.dtype) -> None:
+    def __init__(self, block: Any, dtype: torch.dtype, quick_gelu: bool) -> None:
         attention, mlp = block.attn, block.mlp
         self.heads = attention.num_heads
         self.ln_1, self.ln_2 = block.ln_1, block.ln_2
         self.qkv = FrozenLinear(attention.in_proj_weight, attention.in_proj_bias, dtype)
         self.out = FrozenLinear(attention.out_proj.weight, attention.out_proj.bias, dtype)
         # QuickGELU(x) = silu(1.702 x) / 1.702: with the constants in the weights it is one fused operation.
-        self.expand = FrozenLinear(mlp.c_fc.weight * QUICK_GELU_SCALE, mlp.c_fc.bias * QUICK_GELU_SCALE, dtype)
-        self.contract = FrozenLinear(mlp.c_proj.weight / QUICK_GELU_SCALE, mlp.c_proj.bias, dtype)
+        scale, self.activation = (QUICK_GELU_SCALE, "swish") if quick_gelu else (1, "gelu")
+        self.expand = FrozenLinear(mlp.c_fc.weight * scale, mlp.c_fc.bias * scale, dtype)
+        self.contract = FrozenLinear(mlp.c_proj.weight / scale, mlp.c_proj.bias, dtype)
 
     def queries_keys_values(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         queries, keys, values = self.qkv(self.ln_1(x)).chunk(3, dim=-1)
@@ -80,4 +82,4 @@ class Block:
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.out(attended)
-        return x + self.contract(self.expand(self.ln_2(x), silu=True))
+        return x + self.contract(self.expand(self.ln_2(x), self.activation))

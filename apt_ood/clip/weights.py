@@ -16,32 +16,60 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from apt_ood import files
+from apt_ood.clip.image_encoder import PIXEL_MEAN, PIXEL_STD
 from apt_ood.errors import InputError
 
 HUB_FILE = "open_clip_model.safetensors"  # OpenAI's weights under OpenAI's names
-HUB_REPOSITORIES = {
-    "ViT-B/16": "timm/vit_base_patch16_clip_224.openai",
-    "ViT-B/32": "timm/vit_base_patch32_clip_224.openai",
-    "ViT-L/14": "timm/vit_large_patch14_clip_224.openai",
-    "RN50": "timm/resnet50_clip.openai",
+HUB = {  # name -> repository, pinned revision, and the start of Backbone.digest
+    "ViT-B/16": ("timm/vit_base_patch16_clip_224.openai", "977e3dd0ec55ab8da155f2fbeb6b5f54948b6e3d", "6311e55b77a8"),
+    "ViT-B/32": ("timm/vit_base_patch32_clip_224.openai", "a6f597a30f7b82c51704746581f9a4e41421e878", "5c8cf89a6e0a"),
+    "ViT-L/14": ("timm/vit_large_patch14_clip_224.openai", "18d0535469bb561bf468d76c1d73aa35156c922b", "5f7906d39bba"),
+    "RN50": ("timm/resnet50_clip.openai", "ec3d92cf63a5f9d591f0d611b736895966c73076", "c79c78c6bb8a"),
 }
 
 
-def weights_file(name: str) -> Path:
-    if name not in HUB_REPOSITORIES:
-        if not Path(name).is_file():
-            raise InputError(f"--backbone {name} is neither a file nor one of {', '.join(HUB_REPOSITORIES)}.")
-        return Path(name)
-    repository = HUB_REPOSITORIES[name]
-    if isinstance(downloaded := huggingface_hub.try_to_load_from_cache(repository, HUB_FILE), str):
-        return Path(downloaded)
+def hub_file(repository: str, name: str, revision: str) -> Path:
+    if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, name, revision=revision), str):
+        return Path(cached)
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, HUB_FILE))
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        raise InputError(
-            f"could not download {name} ({type(error).__name__}). "
-            f"Get https://huggingface.co/{repository}/resolve/main/{HUB_FILE} and give the file to --backbone."
-        ) from None
+        if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, name), str):
+            return Path(cached)  # a run checks that these are its weights
+        url = f"https://huggingface.co/{repository}/resolve/{revision}/{name}"
+        raise InputError(f"could not download {url} ({type(error).__name__}). See docs/files.md, Weights.") from None
+
+
+def weights_file(name: str, digest: str | None = None) -> Path:
+    """`digest` is a stored run's. Release 0.1 pinned nothing, so its runs may need what it downloaded."""
+    if name in HUB:
+        repository, revision, pinned = HUB[name]
+        return hub_file(repository, HUB_FILE, revision if (digest or pinned).startswith(pinned) else "main")
+    if not Path(name).is_file():
+        raise InputError(f"--backbone {name} is neither a file nor one of {', '.join(HUB)}.")
+    return Path(name)
+
+
+def stated_activation(path: Path, digest: str) -> str | None:
+    """Tensor names do not tell it: it shows in OpenAI's own weights, a TorchScript archive or open_clip's config."""
+    if digest.startswith(tuple(pinned for *_, pinned in HUB.values())):
+        return "quickgelu"
+    if path.suffix != ".safetensors":
+        with zipfile.ZipFile(path) as archive:
+            if any(b"QuickGELU" in archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl")):
+                return "quickgelu"
+    if not (file := path.with_name("open_clip_config.json")).is_file():
+        return None
+    try:
+        config = files.read_json(file)
+        model, pixels = config["model_cfg"], config.get("preprocess_cfg", {})
+        usual = [*pixels.get("mean", PIXEL_MEAN), *pixels.get("std", PIXEL_STD)] == [*PIXEL_MEAN, *PIXEL_STD]
+        if not usual or model.get("vision_cfg", {}).get("head_width", 64) != 64:
+            raise InputError(f"{file} has other attention heads or pixel statistics than OpenAI's. Use another CLIP.")
+        return "quickgelu" if model.get("quick_gelu") else "gelu"
+    except (KeyError, TypeError, AttributeError):
+        raise InputError(f"{file} has no sound model_cfg. Get it again from where the weights came.") from None
 
 
 class _Shell(dict):

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from apt_ood.clip.backbone import Backbone
 from apt_ood.data import photos
-from apt_ood.data.class_names import TEMPLATE, comparable
+from apt_ood.data.class_names import TEMPLATE
 from apt_ood.data.features import FeatureSource
+from apt_ood.data.lists import comparable
 from apt_ood.scoring.vocabulary import nouns, word_features
 
 # Saving a JPEG again can take CLIP's cosine down to 0.85, where different photos also are. So pixels decide.

@@ -1,14 +1,16 @@
 """The rules by which build_aux.py drops photos from a pool. Each gives path -> (reason, detail)."""
 
 import os
+import re
 import statistics
 from collections.abc import Sequence
 
 from apt_ood.curation import likeness
 from apt_ood.curation.likeness import Look
-from apt_ood.data.class_names import WNID, comparable, synonyms
+from apt_ood.data.class_names import WNID, synonyms
 from apt_ood.data.features import FeatureSource
 from apt_ood.data.folders import Classes, all_photos
+from apt_ood.data.lists import comparable
 from apt_ood.errors import first_few, warn
 
 Drops = dict[str, tuple[str, str]]
@@ -31,15 +33,16 @@ def class_labels(tests: Sequence[Classes]) -> list[str]:
 
 
 def by_exclusion(pool: Classes, lines: Sequence[str]) -> Drops:
-    wanted, used, drops = {comparable(line): line for line in lines}, set(), {}
+    wanted = {comparable(entry): line for line in lines for entry in (line, *re.split("[,;\t]", line)) if entry}
+    used, drops = set(), {}
     for label, paths in pool.items() if lines else ():
         names = aliases(label)
         for path in paths:
             own = {comparable(name) for name in (os.path.basename(path), path, os.path.abspath(path))}
             if hits := wanted.keys() & (names | own):
                 drops[path] = "excluded", wanted[min(hits)]
-                used |= hits
-    if unused := [line for name, line in wanted.items() if name not in used]:
+                used |= {wanted[hit] for hit in hits}
+    if unused := [line for line in lines if line not in used]:
         warn(f"--exclude has lines that match nothing in the pool: {first_few(unused)}.")
     return drops
 

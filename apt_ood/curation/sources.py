@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from apt_ood import files
 from apt_ood.data import folders
-from apt_ood.data.class_names import read_lines
 from apt_ood.data.folders import Classes
+from apt_ood.data.lists import UNLABELLED, is_photo, read_entries
 from apt_ood.errors import InputError, warn
 
 # Wang et al., "Partial and Asymmetric Contrastive Learning for OOD Detection in Long-Tailed Recognition" (PASCL).
@@ -35,7 +35,7 @@ FOLDERS_OF_21K_P = ("imagenet21k_train", "imagenet21k_val", "imagenet21k_small_c
 
 def read_class_list(name_or_file: str) -> list[str]:
     if name_or_file not in WNID_LISTS:
-        return list(dict.fromkeys(line for _, line in read_lines(Path(name_or_file))))
+        return list(dict.fromkeys(read_entries(Path(name_or_file))))
     name, sha256 = WNID_LISTS[name_or_file]
     url = f"{LISTS_URL}/{name}"
     try:
@@ -63,14 +63,14 @@ def unpack(archive: Path, folder: Path, limit: int | None) -> list[str]:
     """Copy out a tar's first photos by name. Only a member's last name is used, so none can land elsewhere."""
     try:
         with tarfile.open(archive, "r:") as tar:
-            members = [member for member in tar if member.isfile() and folders.is_photo(member.name)]
+            members = [member for member in tar if member.isfile() and is_photo(member.name)]
             members = [member for member in members if not any(map(folders.is_hidden, Path(member.name).parts))]
             chosen = sorted(members, key=lambda member: member.name)[:limit]
             paths = [folder / Path(member.name).name for member in chosen]
             if len(set(paths)) < len(paths):
                 raise InputError(f"{archive} holds several photos of one name. Unpack it yourself.")
             for member, path in zip(chosen, paths, strict=True):
-                files.write_if_changed(path, tar.extractfile(member).read())  # type: ignore[union-attr]
+                files.write_bytes(path, tar.extractfile(member).read())  # type: ignore[union-attr]
     except tarfile.TarError as error:
         raise InputError(f"{archive} is damaged ({error}). Download it again.") from None
     return [str(path) for path in paths]
@@ -88,7 +88,7 @@ def read_pool(
 ) -> Classes:
     """Class -> its first `per_class` photos in plain string order, which is how PASCL picks ImageNet-1k-OOD."""
     if source.is_dir():
-        places, listed = locate_classes(source), {folders.UNLABELLED: folders.scan(source)[0]}
+        places, listed = locate_classes(source), {UNLABELLED: folders.scan(source)[0]}
     else:
         places, listed = {}, folders.photos_by_class(source)
     if missing := missing_classes(source, wanted or (), {*places, *listed}, allow_missing):

@@ -5,44 +5,23 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from functools import cache
 from pathlib import Path
 
-from apt_ood.errors import InputError, first_few
+from apt_ood.data.folders import scan
+from apt_ood.data.lists import cells_of, comparable, read_lines
+from apt_ood.errors import InputError, first_few, printable
 
 WNID = re.compile(r"n\d{8}")
+NAME_HEADS = re.compile(r"(class|label|category|folder|directory)? ?(id|index|number|code|name)?|wnid|description")
+SPLIT = re.compile(r"(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval|calibration)( ?(set|data|images|\d+))?")
+MOST_SPLITS = 20
 TEMPLATE = "a photo of a {}."  # the zero-shot prompt
 
 
 def fill(template: str, name: str) -> str:
     return template.replace("{}", name.replace("_", " "))
-
-
-def read_lines(file: Path, errors: str = "strict") -> list[tuple[int, str]]:
-    """The numbered lines of a UTF-8 text file that are not blank."""
-    try:
-        text = file.read_text(encoding="utf-8-sig", errors=errors)
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    return [(number, line.strip()) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
-
-
-def first_two_columns(file: Path, number: int, line: str) -> tuple[str, str]:
-    """Of a line with tabs, which a spreadsheet may have quoted."""
-    try:
-        cells = [cell.strip() for cell in next(csv.reader([line], delimiter="\t", strict=True)) if cell]
-    except csv.Error:
-        raise InputError(
-            f"{file}, line {number}: a quotation mark is out of place. Keep entries on one line."
-        ) from None
-    first, second, *_ = *cells, "", ""
-    return first, second
-
-
-def comparable(name: str) -> str:
-    """The form in which names are matched: "T-Shirt", "t_shirt" and "t shirt" are one class."""
-    return " ".join(re.sub(r"[_-]", " ", unicodedata.normalize("NFC", name)).casefold().split())
 
 
 @cache
@@ -58,19 +37,38 @@ def synonyms(label: str) -> list[str]:
     return wordnet_lemmas().get(label, [label]) if WNID.fullmatch(label) else [label]
 
 
+def split_name_line(file: Path, number: int, line: str, labels: Set[str]) -> list[str]:
+    """A tab, comma, semicolon or space parts a folder from its name, and both may hold the last three."""
+
+    def is_label(text: str) -> bool:
+        return text in labels or text.isdigit() or bool(WNID.fullmatch(text))
+
+    if "\t" in line or line in labels:
+        return cells_of(file, number, line, "\t")
+    for delimiter in ";,":
+        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+        if len(cells) > 1 and (is_label(cells[0]) or all(NAME_HEADS.fullmatch(comparable(cell)) for cell in cells)):
+            return cells
+    (line,) = cells_of(file, number, line, "\t")
+    cuts = (match for match in reversed(list(re.finditer(r"\s*[:=]\s*| +- +|\s+", line))))
+    cut = next((match for match in cuts if is_label(line[: match.start()])), None)  # "golden retriever" is one name
+    return [line[: cut.start()], line[cut.end() :]] if cut and line not in labels else [line]
+
+
 def read_class_names(file: Path, labels: Sequence[str] = ()) -> dict[str, str]:
-    """Folder -> name, from lines of a folder, a tab or space, and the name. Any other line names itself."""
-    spaced = sorted((label for label in labels if " " in label), key=len, reverse=True)
-    known = set(labels)
+    """Folder -> name, from lines of a folder and its name. Any other line names itself."""
+    known, column = set(labels), 1
     names: dict[str, str] = {}
     for number, line in read_lines(file):
-        line = unicodedata.normalize("NFC", line)
-        label, name = first_two_columns(file, number, line)
-        if "\t" not in line:
-            first = next((each for each in spaced if f"{label} ".startswith(f"{each} ")), label.partition(" ")[0])
-            if first in known or first.isdigit() or WNID.fullmatch(first):  # "golden retriever" is one name
-                label, name = first, label.removeprefix(first)
-        name = " ".join(name.split()) or synonyms(label)[0]
+        cells = split_name_line(file, number, unicodedata.normalize("NFC", line), known)
+        label, heads = cells[0], [comparable(cell) for cell in cells]
+        if not names and label not in known and len(cells) > 1 and all(map(NAME_HEADS.fullmatch, heads[:2])):
+            column = next((index for index, head in enumerate(heads) if index and "name" in head), 1)
+            continue
+        name = " ".join("".join(cells[column : column + 1]).split())
+        if not name and len(cells) > 1 and label.isdigit():
+            raise InputError(f"{file}, line {number}: {label} has an empty name. Fill it in.")
+        name = name or synonyms(label)[0]
         if names.setdefault(label, name) != name and (label in known or not known):
             raise InputError(f"{file}, line {number}: {label} is already named {names[label]!r}. Keep one name.")
     return names
@@ -83,13 +81,36 @@ def find_class_name_file(source: Path) -> Path | None:
     return next((file for file in candidates if file.is_file()), None)
 
 
+def check_folders_are_classes(labels: Sequence[str], source: Path) -> None:
+    """Slips that would train without an error. A class-name file vouches for folders that only look like them."""
+    remedy = "If they really are classes of their own, name each with --classnames."
+    spellings = Counter(map(comparable, labels))
+    if twins := [label for label in labels if spellings[comparable(label)] > 1]:
+        raise InputError(f"{source} spells one class in several ways: {first_few(twins)}. Join them. {remedy}")
+    if not source.is_dir() or len(labels) > MOST_SPLITS:
+        return
+    inside = {folder: {comparable(Path(each).name) for each in scan(folder)[1]} for folder in scan(source)[1]}
+    counts = Counter(name for names in inside.values() for name in names if not SPLIT.fullmatch(name))
+    shared = {name for name, count in counts.items() if count > 1}  # splits repeat their classes
+    splits = [folder for folder in inside if SPLIT.fullmatch(comparable(Path(folder).name))]
+    by_structure = len(shared) > 1 and len(labels) <= max(5, len(shared))  # more are classes, each by day and by night
+    if by_structure or len(splits) > 1 or any(len(inside[folder]) > 1 for folder in splits):
+        example = max(inside, key=lambda folder: ("train" in Path(folder).name.lower(), len(inside[folder])))
+        raise InputError(
+            f"{source} looks like a data set's root: {first_few(labels)} would be the classes. "
+            f"Give the folder of class folders, such as {example}. {remedy}"
+        )
+
+
 def name_classes(labels: Sequence[str], source: Path, file: Path | None = None) -> list[str]:
-    """Each class's name. The file must name them all, unless it was found and is plainly for others."""
+    """Each class's name. The file must name them all, unless it was found above the folder and is for others."""
     chosen = file or find_class_name_file(source)
     listed = read_class_names(chosen, labels) if chosen else {}
-    missing = [label for label in labels if label not in listed]
-    if missing and (file or len(missing) < len(labels) or len(listed) == len(labels)):
-        raise InputError(f"{chosen} has no line for {first_few(missing)}. A line is a class folder, then its name.")
+    if missing := [label for label in labels if label not in listed]:
+        check_folders_are_classes(labels, source)
+        is_needed = file or (source / "classnames.txt").is_file() or all(map(str.isdigit, labels))
+        if chosen and (is_needed or len(missing) < len(labels) or len(listed) == len(labels)):
+            raise InputError(f"{chosen} has no line for {first_few(missing)}. A line is a folder, then its name.")
     names = [listed.get(label) or synonyms(label)[0] for label in labels]
     if unnamed := [name for name in names if WNID.fullmatch(name)]:
         raise InputError(f"{source}: {first_few(unnamed)} are not ImageNet's wnids. Name them with --classnames.")
@@ -122,3 +143,7 @@ def class_indices(classes: Mapping[str, list[str]], labels: list[str], names: li
     if unknown := [folder or "photos outside any folder" for folder in filled if folder not in matches]:
         raise InputError(f"{flag} has classes that the prompt has not: {first_few(unknown)}. Move them out.")
     return [matches[folder] for folder in filled for _ in classes[folder]]
+
+
+def announce(names: Sequence[str]) -> None:
+    print(printable(f"CLIP reads the classes as: {first_few([fill('{}', name) for name in names], 30)}"))

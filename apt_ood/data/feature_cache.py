@@ -15,7 +15,7 @@ import numpy as np
 
 from apt_ood.errors import warn
 
-VERSION = 1  # of the table, and of what a view and its features are
+VERSION = 2  # of the table, and of what a view and its features are
 PAGE_BYTES = 16384
 
 
@@ -47,9 +47,9 @@ class FeatureCache:
         with self.lock:
             try:
                 yield
-            except sqlite3.DatabaseError as error:
-                damaged = error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-                if damaged and not self.rebuilt:
+            except (sqlite3.DatabaseError, ValueError) as error:  # ValueError: its message quotes a garbled schema
+                code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+                if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR) and not self.rebuilt:
                     warn(f"the cache {self.path} is damaged, and is being rebuilt.")
                     self.close()
                     self.path.unlink(missing_ok=True)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from apt_ood import processes
 from apt_ood.clip.backbone import Backbone, load_backbone
-from apt_ood.data import photos
+from apt_ood.data import decoding, photos
 from apt_ood.data.feature_cache import FeatureCache
 
 BATCHES_AHEAD = 2
@@ -123,16 +123,16 @@ class FeatureSource:
     def _load(self, path: str, view_numbers: list[int], rows: int) -> list[_View]:
         with photos.reading(path):
             data = Path(path).read_bytes()
-            digest = photos.digest(data)
-            views, image = [], None
-            for number in view_numbers:
-                array = self.cache.get(digest, number, rows) if self.cache else None
-                cached = array is not None
-                if array is None:
-                    image = image or photos.decode(data)
-                    array = photos.make_view(image, digest, number, self.encoder.resolution)
-                views.append(_View(path, (digest, number), array, cached))
-            return views
+        digest, views, image = photos.digest(data), [], None
+        for number in view_numbers:
+            array = self.cache.get(digest, number, rows) if self.cache else None
+            cached = array is not None
+            if array is None:
+                with photos.reading(path):
+                    image = image or decoding.decode(data)
+                array = photos.make_view(image, digest, number, self.encoder.resolution)
+            views.append(_View(path, (digest, number), array, cached))
+        return views
 
     def _to_device(self, arrays: list[np.ndarray]) -> Tensor:
         device = self.backbone.device

@@ -1,30 +1,18 @@
 """Folders and lists -> photo paths and their classes. Nothing here opens a photo or writes a file."""
 
 import os
-import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from apt_ood.data.class_names import first_two_columns, read_lines
+from apt_ood.data.lists import SUFFIXES, UNLABELLED, is_photo, read_list
 from apt_ood.errors import InputError, first_few
-
-# HEIC cannot be read, but is listed so that it is refused by name and not passed over.
-SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".ppm", ".pgm", ".avif", ".heic", ".heif"),
-)
-UNLABELLED = ""
 
 Classes = dict[str, list[str]]  # class, or UNLABELLED -> photos
 
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__")
-
-
-def is_photo(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
 
 
 def scan(folder: str | Path) -> tuple[list[str], list[str]]:
@@ -51,23 +39,6 @@ def walk(folder: str | Path, above: tuple[str, ...] = ()) -> list[str]:
     return photos + [photo for child in folders for photo in walk(child, (*above, real))]
 
 
-def read_list(file: Path) -> dict[str, str]:
-    """Path -> class. A line is a path, absolute or from the list's folder, then optionally a tab and the class."""
-    listed: dict[str, str] = {}
-    for number, line in read_lines(file, errors="surrogateescape"):  # a file's name need not be UTF-8
-        path, label = first_two_columns(file, number, line)
-        if not is_photo(path):
-            path = re.sub(r" +-?\d+$", "", path)  # OpenOOD's lists end in a class number
-        if not is_photo(path) or "\0" in path:
-            raise InputError(f"{file}, line {number}: {line[:60]!r} is not a photo's path. Give one a line, in UTF-8.")
-        label = label or os.path.basename(os.path.dirname(path))
-        if listed.setdefault(os.path.join(file.parent, os.path.expanduser(path)), label) != label:
-            raise InputError(f"{file}, line {number}: {path} is listed under two classes. Keep one.")
-    if missing := [path for path in listed if not os.path.isfile(path)]:
-        raise InputError(f"{file} lists photos that are not there: {first_few(missing)}. Paths start from its folder.")
-    return listed
-
-
 def list_lines(classes: Classes) -> list[str]:
     """The lines that read_list() takes back, from any folder."""
     return [f"{os.path.abspath(path)}\t{label}".rstrip("\t") for label, paths in classes.items() for path in paths]
@@ -88,7 +59,7 @@ def photos_by_class(source: Path) -> Classes:
         for path, label in read_list(source).items():
             groups.setdefault(label, []).append(path)
     if not any(groups.values()):
-        raise InputError(f"{source} holds no photos. Their names must end in one of {' '.join(SUFFIXES[:-2])}.")
+        raise InputError(f"{source} holds no photos. Their names must end in one of {' '.join(SUFFIXES)}.")
     merged: Classes = {}
     for label, paths in groups.items():
         merged.setdefault(unicodedata.normalize("NFC", label.strip()), []).extend(paths)  # macOS stores accents apart
@@ -108,7 +79,7 @@ def labelled_photos(source: Path) -> Classes:
     classes = photos_by_class(source)
     if UNLABELLED in classes:
         loose = first_few(classes[UNLABELLED], 3)
-        raise InputError(f"{source} has photos outside any class folder: {loose}. Put each class in its own folder.")
+        raise InputError(f"{source} has photos outside any class folder, or with no class: {loose}. Give each one.")
     if empty := [label for label, paths in classes.items() if not paths]:
         raise InputError(f"{source} has class folders with no photo: {first_few(empty)}. Fill or remove them.")
     if len(classes) < 2:
@@ -132,3 +103,8 @@ def set_names(sources: Sequence[Path]) -> list[str]:
 
 def named_sets(sources: Sequence[Path]) -> dict[str, list[str]]:
     return dict(zip(set_names(sources), map(find_photos, sources), strict=True))
+
+
+def is_set(path: Path) -> bool:
+    """Among photos named one by one, a file is a photo whatever its ending, unless it is a list's."""
+    return not path.is_file() or path.suffix.lower() in (".txt", ".csv", ".tsv")

@@ -1,24 +1,22 @@
 """Photo files -> the square uint8 views that the image encoder takes."""
 
 import hashlib
-import io
 import math
 import os
 import random
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from apt_ood.data import decoding
 from apt_ood.errors import InputError, first_few
 
 CENTRE = -1  # the view used for scoring; views 0, 1, 2, ... are random training crops
-MAX_PIXELS = 120_000_000
-MAX_ASPECT = 100
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")  # not EPS, for which Pillow runs Ghostscript
-END_MARKERS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 
 class UnreadablePhoto(InputError):
@@ -30,40 +28,41 @@ def reading(path: str) -> Iterator[None]:
     """Turn whatever goes wrong with a photo into an error that names it."""
     try:
         yield
-    except Image.UnidentifiedImageError:
-        if path.lower().endswith((".heic", ".heif")):
-            raise UnreadablePhoto(f"{path} is a HEIC photo, which cannot be read: export it as JPEG") from None
-        raise UnreadablePhoto(f"{path} is damaged, or in none of the formats {', '.join(FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except Exception as error:  # a decoder can raise anything
         raise UnreadablePhoto(f"{path} cannot be read ({getattr(error, 'strerror', None) or error})") from None
 
 
-def open_header(file: io.BufferedIOBase) -> Image.Image:
-    image = Image.open(file, formats=FORMATS)  # type: ignore[arg-type]
-    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_ASPECT * min(image.size):
-        raise ValueError(
-            f"{image.width} x {image.height} is past the limit of {MAX_PIXELS // 10**6} megapixels "
-            f"and {MAX_ASPECT} to 1: scale or crop it"
-        )
-    return image
+def looks_whole(path: str) -> bool:
+    """Spares the commonest formats a decoding: a JPEG ends as it should, or a PNG's checksums hold."""
+    with suppress(Exception), open(path, "rb") as file:
+        image = decoding.open_header(file)
+        image.verify()
+        file.seek(-2, os.SEEK_END)
+        return image.format == "PNG" or (image.format == "JPEG" and file.read() == b"\xff\xd9")
+    return False
 
 
-def problem_of(path: str) -> UnreadablePhoto | None:
-    """Finds a missing, foreign, oversized or cut-off file, without decoding a sound one."""
+def upright_size(path: str) -> tuple[int, int]:
+    with suppress(Exception), open(path, "rb") as file:
+        if (image := decoding.open_header(file)).format == "JPEG":  # the others' headers may not tell
+            return image.size[::-1] if decoding.orientation(image) in (5, 6, 7, 8) else image.size
+    return read(path).size
+
+
+def problem_of(path: str, thorough: bool = False) -> UnreadablePhoto | None:
     try:
-        with reading(path), open(path, "rb") as file:
-            image = open_header(file)
-            marker = END_MARKERS.get(image.format or "", b"")
-            file.seek(-len(marker), os.SEEK_END)
-            if file.read() != marker:
-                image.load()
+        if thorough or not looks_whole(path):
+            read(path)
     except UnreadablePhoto as error:
         return error
     return None
 
 
-def check_photos(paths: Iterable[str]) -> None:
-    if problems := list(filter(None, map(problem_of, paths))):
+def check_photos(paths: Iterable[str], thorough: bool = False) -> None:
+    """Find missing, foreign, oversized and cut-off files before the long work. `thorough` decodes them all."""
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as readers:
+        problems = list(filter(None, readers.map(partial(problem_of, thorough=thorough), paths)))
+    if problems:
         raise UnreadablePhoto(f"{first_few(problems)}. Replace or remove {'it' if len(problems) == 1 else 'them'}.")
 
 
@@ -81,20 +80,7 @@ def file_digest(path: str) -> str:
 
 def read(path: str) -> Image.Image:
     with reading(path):
-        return decode(Path(path).read_bytes())
-
-
-def decode(data: bytes) -> Image.Image:
-    """The photo as a viewer shows it: upright, 8-bit RGB, on white where it is transparent."""
-    image = open_header(io.BytesIO(data))
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    if image.mode == "F":
-        raise ValueError("its pixels are floating-point numbers of no known range: export it with 8 or 16 bits")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+        return decoding.decode(Path(path).read_bytes())
 
 
 def random_box(width: int, height: int, generator: random.Random) -> tuple[int, int, int, int]:

@@ -10,12 +10,11 @@ from xml.etree import ElementTree
 
 import numpy as np
 import torch
-from PIL import ExifTags
 from torch import Tensor
 
 from apt_ood import files
 from apt_ood.data import folders, photos
-from apt_ood.data.class_names import comparable, read_lines
+from apt_ood.data.lists import comparable, read_lines
 from apt_ood.errors import InputError
 
 VOC_CLASSES = (  # in VOS's order and words
@@ -126,10 +125,7 @@ def check_scenes(scenes: Sequence[Scene]) -> None:
     photos.check_photos(scene.path for scene in scenes)
     for scene in scenes:
         if scene.boxes:
-            with photos.reading(scene.path), open(scene.path, "rb") as file:
-                image = photos.open_header(file)
-                turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-            width, height = image.size[::-1] if turned else image.size
+            width, height = photos.upright_size(scene.path)
             if scene.size and all(scene.size) and scene.size != (width, height):
                 raise InputError(f"{scene.source} does not fit {scene.path}, {width} x {height} upright. Mend it.")
             if any(box[0] >= width or box[1] >= height or min(box[2:]) <= 0 for box in scene.boxes):

@@ -8,6 +8,7 @@ from apt_ood import files
 from apt_ood.curation.sources import read_pool
 from apt_ood.data import folders
 from apt_ood.data.class_names import find_class_name_file
+from apt_ood.data.lists import UNLABELLED
 from apt_ood.errors import InputError, first_few
 from apt_ood.paper.figures import HARD_SET, STANDARD_SETS
 
@@ -80,16 +81,16 @@ class DataRoot:
 
     def _read_val(self, folder: Path) -> dict[str, list[str]]:
         classes = folders.photos_by_class(folder)
-        if folders.UNLABELLED not in classes:
+        if UNLABELLED not in classes:
             return classes
         candidates = (parent / "LOC_val_solution.csv" for parent in (self.root, *folder.parents[:4]))
         if not (solution := next(filter(Path.is_file, candidates), None)):
             raise InputError(f"{folder} has no labels: put Kaggle's LOC_val_solution.csv in {self.root}.")
         with open(solution, encoding="utf-8-sig", errors="replace", newline="") as file:
             wnids = {row[0].strip(): row[1].strip().partition(" ")[0] for row in csv.reader(file) if len(row) > 1}
-        if unlisted := [path for path in classes[folders.UNLABELLED] if Path(path).stem not in wnids]:
+        if unlisted := [path for path in classes[UNLABELLED] if Path(path).stem not in wnids]:
             raise InputError(f"{solution} has no row for {first_few(unlisted, 3)}. Use Kaggle's file as it comes.")
-        for path in classes.pop(folders.UNLABELLED):
+        for path in classes.pop(UNLABELLED):
             classes.setdefault(wnids[Path(path).stem], []).append(path)
         return classes
 

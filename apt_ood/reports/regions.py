@@ -18,11 +18,11 @@ def pixels_and_cosines(predictor: Predictor, paths: Sequence[str]) -> Iterator[t
             yield photos.make_view(photos.read(path), b"", photos.CENTRE, predictor.source.encoder.resolution), cosines
 
 
-def draw_evidence(predictor: Predictor, results: Sequence[Prediction], folder: Path) -> None:
+def draw_evidence(predictor: Predictor, pictures: Sequence[tuple[Prediction, Path]]) -> None:
     """For predict.py: each region's largest class probability, whose maximum is the local term of Eq. 4."""
-    views = pixels_and_cosines(predictor, [result.path for result in results])
-    for number, (result, (pixels, cosines)) in enumerate(zip(results, views, strict=True), start=1):
+    views = pixels_and_cosines(predictor, [result.path for result, _ in pictures])
+    for (result, path), (pixels, cosines) in zip(pictures, views, strict=True):
         evidence = cosines[1:].softmax(dim=1).amax(dim=1).numpy()
         evidence = (evidence - evidence.min()) / max(np.ptp(evidence), 1e-12)
         title = f"unknown (nearest: {result.prediction})" if result.known is False else str(result.prediction)
-        plots.regions([(pixels, {title: evidence})], folder / f"{number:04}-{Path(result.path).stem[:50]}-regions.png")
+        plots.regions([(pixels, {title: evidence})], path)

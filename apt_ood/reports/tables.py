@@ -6,6 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from apt_ood.errors import printable
+
+FORMAT = 1  # of results.json
 METRICS = ("fpr95", "auroc", "aupr", "id_accuracy")
 LEGEND = "FPR95 / AUROC in percent, with ID as the positive class; mean ± sample deviation over the runs."
 TITLES = {
@@ -33,18 +36,24 @@ class Row:
         return len(next(iter(self.values.values()))["fpr95"])
 
 
-def method_names(runs: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
-    """A name for each (run, flags), which two runs share exactly when they differ in nothing but the seed."""
+def method_names(runs: Sequence[tuple[str, dict[str, Any]]], titles: Sequence[str] = ()) -> list[str]:
+    """A name for each (run, flags), which two runs share exactly when they differ in the seed and in nothing else.
 
-    def base(name: str, flags: dict[str, Any]) -> str:
+    The flags include digests of the photos and the code. Runs of one --name may differ in the code.
+    """
+
+    def title(run: str, flags: dict[str, Any]) -> str:
         parts = [flags["method"], *([flags["aux_loss"]] if flags.get("aux") else [])] if flags else []
-        return "+".join(TITLES.get(part, part) for part in parts) or name
+        return flags.get("name") or "+".join(TITLES.get(part, part) for part in parts) or run
 
-    names = []
-    for name, flags in runs:
-        peers = [other[1] for other in runs if base(*other) == base(name, flags)]
-        telling = [key for key in flags if key != "seed" and any(peer.get(key) != flags[key] for peer in peers)]
-        names.append(" ".join([base(name, flags), *(f"{key}={flags[key]}" for key in telling)]))
+    titles, names, taken = titles or [title(*each) for each in runs], [], set()
+    for own, (run, flags) in zip(titles, runs, strict=True):
+        peers = [other for each, (_, other) in zip(titles, runs, strict=True) if each == own]
+        keys = dict.fromkeys(key for peer in peers for key in peer if key not in ("seed", flags.get("name") and "code"))
+        telling = [key for key in keys if any(peer.get(key) != flags.get(key) for peer in peers)]
+        name = " ".join([own, *(f"{key}={flags.get(key)}" for key in telling)])
+        names.append(f"{name} ({run})" if (name, flags.get("seed")) in taken else name)  # a repeat is no further seed
+        taken.add((name, flags.get("seed")))
     return names
 
 
@@ -98,10 +107,6 @@ def _cells(table: Sequence[Row]) -> list[list[str]]:
 
 def _join(table: Sequence[Row], separator: str, escape: Callable[[str], str]) -> list[str]:
     return [separator.join(escape(" ".join(cell.split())) for cell in row) for row in _cells(table)]
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def align(cells: Sequence[Sequence[str]]) -> str:

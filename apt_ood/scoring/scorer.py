@@ -10,6 +10,7 @@ from torch import Tensor
 from apt_ood import runs
 from apt_ood.clip.backbone import Backbone
 from apt_ood.data.class_names import display_names
+from apt_ood.data.features import FeatureSource, open_features
 from apt_ood.errors import InputError
 from apt_ood.scoring import scores
 from apt_ood.scoring.negative_words import NegativeWordScore
@@ -25,7 +26,7 @@ class Scorer:
     labels: list[str]  # the class folders
     class_names: list[str]
     prompt: Prompt
-    flags: dict[str, Any] = field(default_factory=dict)
+    flags: dict[str, Any] = field(default_factory=dict)  # with digests in place of the paths
     negative_words: NegativeWordScore | None = None
 
     def __post_init__(self) -> None:
@@ -52,6 +53,12 @@ def from_template(backbone: Backbone, labels: list[str], names: list[str], templ
     return Scorer("zero-shot", labels, names, Prompt(rows, len(names), 1, backbone.logit_scale))
 
 
+def open_for(run: runs.Run, backbone: str | None = None, activation: str | None = None, **model: Any) -> FeatureSource:
+    """On the run's own backbone, unless the user says where it lies now."""
+    model |= {"backbone": backbone or run.backbone, "activation": activation or run.activation}
+    return open_features(digest=run.backbone_digest, **model)
+
+
 def from_run(backbone: Backbone, run: runs.Run, name: str) -> Scorer:
     if run.backbone_digest != backbone.digest:
         raise InputError(
@@ -59,7 +66,11 @@ def from_run(backbone: Backbone, run: runs.Run, name: str) -> Scorer:
             "Give its weights to --backbone, and score runs of different backbones apart."
         )
     prompt = Prompt(run.text_features.to(backbone.device), len(run.labels), run.rows_per_class, backbone.logit_scale)
-    return Scorer(name, run.labels, run.class_names, prompt, run.flags, NegativeWordScore(backbone, run.negative_words))
+    inputs: dict[str, object] = {"classnames": run.class_names, "exclude_words": run.negative_words["words"]}
+    if not run.flags.get("shots"):  # otherwise the seed draws them
+        inputs["train"] = run.train_digests
+    flags = run.flags | run.origin | {key: runs.digest(value)[: runs.SHORT] for key, value in inputs.items()}
+    return Scorer(name, run.labels, run.class_names, prompt, flags, NegativeWordScore(backbone, run.negative_words))
 
 
 def score_batches(batches: Iterable[Tensor], most: int, scorers: list[Scorer], temperature: float = 1) -> list[Columns]:

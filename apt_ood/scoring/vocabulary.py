@@ -17,8 +17,10 @@ from apt_ood import processes
 from apt_ood.clip.backbone import Backbone
 from apt_ood.clip.text_encoder import tokenizer
 from apt_ood.data import photos
-from apt_ood.data.class_names import comparable, fill, read_lines, synonyms, wordnet_lemmas
+from apt_ood.data.class_names import fill, synonyms, wordnet_lemmas
 from apt_ood.data.features import open_cache
+from apt_ood.data.lists import comparable, read_items
+from apt_ood.errors import InputError
 
 WORDS_AT_ONCE = 1024
 CACHE_GB = 1
@@ -47,7 +49,10 @@ def general_words(excluded: Set[str] = frozenset()) -> tuple[str, ...]:
 
 def read_words(file: Path) -> set[str]:
     """The words of a list, in which a wnid stands for all its synonyms."""
-    return {comparable(word) for _, line in read_lines(file) for word in synonyms(line)}
+    words = {comparable(word) for item in read_items(file) for word in synonyms(item)}
+    if not words & set(map(comparable, general_words())):
+        raise InputError(f"--exclude-words {file} has none of the general words. Give one a line, or commas between.")
+    return words
 
 
 @lru_cache(maxsize=1)
