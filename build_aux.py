@@ -42,7 +42,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--look-alike", type=cli.fraction, help="most probability of tested classes (default: 0.01 + 0.0001 a class)")
     add("--duplicate", type=cli.fraction, default=DUPLICATE, help="most cosine to a test photo, whatever the pixels")
     add("--drop-classes", type=cli.natural_int, default=0, help="drop classes nearest to --ood until so many are gone")
-    cli.add_model_flags(parser)
+    cli.add_model_flags(parser, with_second=False)
     args = parser.parse_args(argv)
     if args.curate != "none" and not args.id:
         parser.error("--id is required, unless with --curate none")

@@ -1,4 +1,4 @@
-"""Stage 3: score ID and OOD photos with MCM and GL-MCM, and measure FPR95, AUROC, AUPR and accuracy.
+"""Stage 3: score ID and OOD photos with MCM, GL-MCM and our own scores; measure FPR95, AUROC, AUPR and accuracy.
 
     python eval_glmcm.py output/apt-seed* --id data/val --ood data/textures data/scenes --output output/eval
     python eval_glmcm.py --id data/val --ood data/textures --output output/zero-shot
@@ -89,7 +89,7 @@ def from_dassl(backbone: Backbone, path: Path, labels: list[str], names: list[st
 def score_sets(source: FeatureSource, scorers: list[Scorer], sets: Classes, temperature: float) -> list[Scored]:
     scored: list[Scored] = [{} for _ in scorers]
     for name, paths in sets.items():
-        batches = (batch.complete() for batch in source.centre_views(processes.my_share(paths), name))
+        batches = source.centre_views(processes.my_share(paths), name, describe=any(each.open_set for each in scorers))
         for results, own in zip(scored, score_batches(batches, len(paths), scorers, temperature), strict=True):
             shares = [share for share in processes.gather(own) if share]
             results[name] = {column: np.concatenate([share[column] for share in shares]) for column in shares[0]}
@@ -98,8 +98,8 @@ def score_sets(source: FeatureSource, scorers: list[Scorer], sets: Classes, temp
 
 def result_rows(scorer: Scorer, method: str, scored: Scored, targets: list[int] | None) -> Iterator[dict[str, Any]]:
     inside = scored["id"]
-    accuracy = targets and 100 * float(np.mean(inside["prediction"] == targets))
     for score in scorer.score_names:
+        accuracy = targets and 100 * float(np.mean(inside[f"{score}_prediction"] == targets))
         for ood, outside in list(scored.items())[1:]:
             row = {"run": scorer.name, "score": score, "ood": ood, **ood_metrics(inside[score], outside[score])}
             row |= {"id_accuracy": accuracy, "n_id": len(inside[score]), "n_ood": len(outside[score])}
@@ -114,8 +114,16 @@ def score_rows(
         results = scored[set_name]
         for index, path in enumerate(paths):
             label = names[targets[index]] if set_name == "id" and targets else ""
-            values = [float(results[column][index]) if column in results else "" for column in columns]
-            yield [scorer.name, set_name, path, label, names[results["prediction"][index]], *values]
+            cells = {column: values[index].item() for column, values in results.items()}
+            cells |= {column: names[cell] for column, cell in cells.items() if column.endswith("_prediction")}
+            yield [
+                scorer.name,
+                set_name,
+                path,
+                label,
+                cells["mcm_prediction"],
+                *(cells.get(each, "") for each in columns),
+            ]
 
 
 def evaluate(
@@ -142,7 +150,7 @@ def evaluate(
     paths = list({path.resolve(): path for path in run_paths}.values())
     own = {path: runs.read_run(path) for path in paths if not (".pth.tar" in path.name and path.is_file())}
     if first := next(iter(own.values()), None):
-        labels, names, source = first.labels, first.class_names, open_for(first, **model)
+        labels, names, source = first.labels, first.class_names, open_for(list(own.values()), **model)
     else:
         labels, names = classes_of_test_set(id, list(filter(None, classes)), classnames)
         announce(names)
@@ -150,7 +158,7 @@ def evaluate(
     scorers = [from_template(source.backbone, labels, names, template)] if zero_shot or not paths else []
     for path in paths:
         if path in own:
-            scorers.append(from_run(source.backbone, own[path], str(path)))
+            scorers.append(from_run(source, own[path], str(path)))
         else:
             scorers.append(from_dassl(source.backbone, path, labels, names, class_position))
     targets = [class_indices(classes, scorer.labels, scorer.class_names, f"--id {id}") for scorer in scorers]
@@ -164,6 +172,7 @@ def evaluate(
     results = [row for each in zip(scorers, methods, scored, targets, strict=True) for row in result_rows(*each)]
     if processes.is_first():
         columns = list(dict.fromkeys(row["score"] for row in results))
+        columns += dict.fromkeys(f"{score}_prediction" for scorer in scorers for score in scorer.open_set)
         rows = (row for each in zip(scorers, scored, targets, strict=True) for row in score_rows(*each, sets, columns))
         files.write_csv(output / "scores.csv", ["run", "set", "path", "label", "prediction", *columns], rows)
         files.write_json(output / "results.json", results)

@@ -55,6 +55,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     args.shots, args.seeds = args.shots or PRESETS[args.preset].shots, list(dict.fromkeys(args.seeds))
     if len(set(args.shots)) < len(args.shots):
         parser.error("--shots names a number twice")
+    args.second_encoder = args.second_encoder or "none"  # the paper has CLIP alone
     args.cache = args.cache or args.output / "cache"
     return args
 

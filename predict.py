@@ -22,7 +22,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("photos", type=Path, nargs="*", metavar="PHOTO_OR_DIR", help="photos, folders of them, or .txt or .csv lists")
     add("--calibrate", type=Path, metavar="DIR", help="photos of the known classes that were not trained on")
     add("--accept", type=cli.fraction, help="with --calibrate: the share of known photos to accept (default: 0.95)")
-    add("--score", help="mcm, glmcm, ... (default: negwords)")
+    add("--score", help="openset, openset_clip, negwords, glmcm, ... (default: the first that the run has)")
     add("--output", type=cli.file_ending(".csv"), metavar="FILE.csv", help="write a CSV file instead of a table")
     add("--regions", type=Path, metavar="DIR", help="draw the regions behind each photo's score into this folder")
     cli.add_model_flags(parser)

@@ -4,6 +4,7 @@
 #   bash run_all.sh                    the synthetic demo: a few minutes on 2 CPU cores
 #   bash run_all.sh test               the tests
 #   bash run_all.sh photos DIR ...     your own class folders -> a calibrated detector (--help lists the flags)
+#   bash run_all.sh domains DIR ...    the open-set detector beside its plain peers, with classes held out (docs/open-set.md)
 #   bash run_all.sh imagenet ...       SCT and SCT+APT on the paper's data (the preset "apt")
 #   bash run_all.sh PRESET ...         apt, main, table1 to table5, fig4a, fig4b, fig5, fig5c or fig5d,
 #                                      on the paper's data or your folders (experiments.py --help)
@@ -50,7 +51,7 @@ demo() {  # flags such as --backbone and --device go to each stage that loads CL
     local data=$out/data
     local model=(--cache "$out/cache" "$@")
     local tests=(--id "$data/val" --ood "$data/ood/look-alike" "$data/ood/unrelated")
-    local training=(--train "$data/train" --views 4 --epochs 50 "${model[@]}")
+    local training=(--train "$data/train" --views 4 --epochs 50 --second-encoder none "${model[@]}")
     stage tools.make_demo --output "$data"
     stage build_aux --source "$data/pool" "${tests[@]}" --output "$out/aux.txt" "${model[@]}"
     stage train_apt "${training[@]}" --output "$out/sct"
@@ -112,6 +113,7 @@ case $command in
     test) setup; cd "$here"; "$PYTHON" -m pytest --numprocesses=2 --dist=loadfile "$@" ;;
     photos) stage tools.own_photos --output "$output/photos" "$@" ;;
     fig2 | fig6) stage tools.show_regions --output "$output/$command.png" "$@" ;;
+    domains) stage tools.domains --output "$output/domains" "$@" ;;
     aplgos-demo) aplgos_demo "$@" ;;
     aplgos-voc) aplgos_voc "$@" ;;
     benchmark) stage tools.benchmark "$@" ;;

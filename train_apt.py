@@ -1,4 +1,4 @@
-"""Stage 2: tune the prompt. APT is on when --aux is given. The defaults are the paper's.
+"""Stage 2: tune the prompt, with the paper's defaults, and fit our own scores. APT is on when --aux is given.
 
     python train_apt.py --train data/train --aux aux.txt --shots 16 --output output/apt
     python train_apt.py --train data/train --method locoop --seed 2 --cache output/cache --output output/locoop
@@ -31,7 +31,8 @@ def new_parser() -> argparse.ArgumentParser:
     add("--shots", type=positive_int, help="photos drawn from each class (default: all)")
     add("--seed", type=natural_int, default=1, help="of the draw, the initial context, the batches and the pairs")
     add("--views", type=positive_int, help="crops of a photo to cycle through, for --cache (default: always new)")
-    add("--exclude-words", type=Path, metavar="FILE", help="words or wnids to leave out of the negative-word score")
+    add("--prompt-only", action="store_true", help="for sweeps: fit neither the open-set detector nor the words")
+    add("--exclude-words", type=Path, metavar="FILE", help="words or wnids to leave out of the general words")
 
     add = parser.add_argument_group("prompt").add_argument
     add("--n-ctx", type=positive_int, default=16, help="context tokens")
@@ -81,8 +82,9 @@ from torch import Tensor
 from apt_ood import files, processes, runs
 from apt_ood.data.class_names import announce
 from apt_ood.data.features import FeatureSource, open_features
-from apt_ood.scoring import negative_words
-from apt_ood.scoring.vocabulary import general_words, read_words
+from apt_ood.scoring.fitting import fit_detectors
+from apt_ood.scoring.open_set import encode_names
+from apt_ood.scoring.vocabulary import read_words
 from datasets import Schedule, read_training_data
 from methods import AUX_LOSSES, METHODS, IdBatch, step_losses
 from prompt_learner import PromptLearner
@@ -92,7 +94,7 @@ PATH_FLAGS = ("train", "aux", "classnames", "exclude_words")  # compared by what
 PROMPT_FLAGS = ("n_ctx", "ctx_init", "class_specific", "class_position")
 # The code that a run's digest covers.
 SCRIPTS = [Path(__file__).with_stem(name) for name in ("train_apt", "methods", "losses", "prompt_learner", "datasets")]
-LIBRARY = ("clip/*.py", "data/photos.py", "scoring/prompt.py", "scoring/negative_words.py")
+LIBRARY = ("clip/*.py", "data/photos.py", "scoring/prompt.py", "scoring/negative_words.py", "scoring/open_set.py")
 
 
 def parse_flags(typed: Sequence[str] = ()) -> dict[str, Any]:
@@ -136,7 +138,7 @@ def tune(
             for step, id_batch, aux_batch in islice(batches, per_epoch):
                 labels = targets[schedule.id_indices(step)].to(device, non_blocking=True)
                 generator.manual_seed(hash((args.seed, step)))
-                batch = IdBatch(learner.encode(scale), learner.zero_shot, id_batch.complete(), labels)
+                batch = IdBatch(learner.encode(scale), learner.zero_shot, id_batch.complete().features, labels)
                 terms, accuracy = step_losses(args, batch, aux_batch.features, generator)
                 loss = torch.stack(list(terms.values())).sum()
                 optimizer.zero_grad()
@@ -186,8 +188,10 @@ def train_run(**flags: Any) -> None:
     learner = method.prompt(backbone.text, data.names, **options, class_chunk=args.class_chunk, seed=args.seed)
 
     flags, code = runs.plain_flags(vars(args), MACHINE_FLAGS), runs.code_digest(*SCRIPTS, *LIBRARY)
-    identity = {"flags": flags, "code": code, "backbone_weights": backbone.digest, "activation": backbone.activation}
+    identity: dict[str, Any] = {"flags": flags, "code": code}
+    identity |= {"backbone_weights": backbone.digest, "activation": backbone.activation}
     identity |= {"excluded_words": sorted(excluded_words), **data.identity(schedule.aux_drawn(args.epochs))}
+    identity["second_encoder"] = not args.prompt_only and source.second_name != "none"
     defaults = runs.plain_flags(vars(settings(method=args.method)), MACHINE_FLAGS + PATH_FLAGS)
     with runs.claim(args.output, identity, defaults, data.photo_lists()) as is_open:
         if not is_open:
@@ -195,10 +199,11 @@ def train_run(**flags: Any) -> None:
         counts = f"{n_classes} classes, {len(data.paths)} ID and {len(data.aux_paths)} auxiliary photos"
         print(f"{args.output}: {counts}, on {backbone.device}")
         announce(data.names)
+        names: dict[str, Any] = {} if args.prompt_only else encode_names(source, data.names)  # downloads, so not last
         tune(args, learner, source, schedule, data.targets)
 
         prompt = learner.requires_grad_(False).encode(backbone.logit_scale)
-        shots = source.global_features(data.paths).split(data.targets.bincount().tolist())
+        fitted = names and fit_detectors(source, data.paths, data.targets, names, data.aux_paths, excluded_words)
         run = runs.Run(
             backbone=backbone.name,
             backbone_digest=backbone.digest,
@@ -211,7 +216,7 @@ def train_run(**flags: Any) -> None:
             flags=flags,
             origin=data.origin | {"code": code},
             train_digests=data.digests,
-            negative_words=negative_words.fit(backbone, general_words(excluded_words), learner.zero_shot, shots),
+            **fitted,
         )
         runs.finish(args.output / runs.PROMPT, vars(run))
     print(f"Wrote {args.output / runs.PROMPT}; {sum(processes.gather(source.encoded))} views were encoded.")

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 STAGES = ("build_aux", "train_apt", "eval_glmcm", "report", "predict", "experiments", "train_aplgos", "eval_aplgos")
-TOOLS = ("own_photos", "show_regions", "make_demo", "make_scenes", "benchmark")
+TOOLS = ("own_photos", "domains", "show_regions", "make_demo", "make_scenes", "benchmark")
 MODULES = {name: name for name in STAGES} | {name: f"tools.{name}" for name in TOOLS}
 
 

@@ -16,7 +16,7 @@ DEFAULT_BACKBONE = "ViT-B/16"
 DEFAULT_ACCEPT = 0.95
 ACTIVATIONS = ("quickgelu", "gelu")
 ACTIVATION_HELP = "of a weights file that does not tell: OpenAI's CLIPs use quickgelu, and most others gelu"
-MODEL_FLAGS = ("backbone", "activation", "device", "precision", "cache", "cache_gb")
+MODEL_FLAGS = ("backbone", "activation", "second_encoder", "device", "precision", "cache", "cache_gb")
 
 
 def before_imports(parse_args: Callable[[], object]) -> None:
@@ -90,10 +90,12 @@ def parse_with_train_flags(parser: argparse.ArgumentParser, argv: Sequence[str] 
     return args
 
 
-def add_model_flags(parser: argparse.ArgumentParser, with_cache: bool = True) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, with_cache: bool = True, with_second: bool = True) -> None:
     add = parser.add_argument_group("model and machine").add_argument
     add("--backbone", help="ViT-B/16, ViT-B/32, ViT-L/14, RN50 or a weights file (default: the run's, else ViT-B/16)")
     add("--activation", choices=ACTIVATIONS, help=ACTIVATION_HELP)
+    if with_second:
+        add("--second-encoder", help="siglip2, its folder, or none (default: the run's; siglip2 beside a named CLIP)")
     add("--device", help="cpu, cuda or cuda:N (default: cuda where present)")
     add("--precision", choices=["float32", "float16", "bfloat16"], help="of the encoders (default: float16 on CUDA)")
     if with_cache:
@@ -103,4 +105,4 @@ def add_model_flags(parser: argparse.ArgumentParser, with_cache: bool = True) ->
 
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     """The flags above, as the `**model` of a stage and the arguments of open_features()."""
-    return {name: getattr(args, name) for name in MODEL_FLAGS}
+    return {name: getattr(args, name) for name in MODEL_FLAGS if name in args}

@@ -45,7 +45,10 @@ class Run:
     text_features: Tensor  # Prompt.rows, so that scoring need not run the text encoder
     flags: dict[str, Any]
     train_digests: list[str]
-    negative_words: dict[str, Any]  # what negative_words.fit() gives
+    negative_words: dict[str, Any] = field(default_factory=dict)  # what negative_words.fit() gives
+    open_set: dict[str, Any] = field(default_factory=dict)  # score -> OpenSet.state(), the default first
+    second_encoder: str = "none"
+    second_digest: str | None = None
     rows_per_class: int = 1
     activation: str = "quickgelu"
     origin: dict[str, Any] = field(default_factory=dict)  # short digests of the code and of the folders trained on

@@ -3,7 +3,7 @@ import os
 import huggingface_hub.constants
 import pytest
 import torch
-from helpers import CLASSES, call, draw_classes, random_clip, save_clip
+from helpers import CLASSES, call, draw_classes, random_clip, save_clip, save_siglip
 
 import train_apt
 from apt_ood.clip.backbone import load_backbone
@@ -39,6 +39,11 @@ def other_weights(tmp_path_factory):
     path = tmp_path_factory.mktemp("weights") / "other.safetensors"
     save_clip(random_clip(seed=1), path)
     return path
+
+
+@pytest.fixture(scope="session")
+def second(tmp_path_factory):
+    return save_siglip(tmp_path_factory.mktemp("siglip"))
 
 
 @pytest.fixture(scope="session")

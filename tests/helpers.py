@@ -7,16 +7,20 @@ import os
 import subprocess
 import sys
 import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from clip.model import CLIP, convert_weights
 from PIL import Image
 from safetensors.torch import save_file
+from timm.models.vision_transformer import VisionTransformer
 
 from apt_ood import runs
+from apt_ood.clip.weights import HUB_FILE
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -44,6 +48,38 @@ def save_clip(model, path, quick_gelu=True):
     save_file(model.state_dict(), path)
     path.with_name("open_clip_config.json").write_text(json.dumps({"model_cfg": {"quick_gelu": quick_gelu}}))
     return path
+
+
+def random_siglip():
+    """timm's image tower, and a text tower on torch's own layers."""
+    torch.manual_seed(0)
+    activation = partial(torch.nn.GELU, "tanh")
+    options = {"class_token": False, "global_pool": "map", "num_classes": 0, "act_layer": activation}
+    image = VisionTransformer(32, 8, embed_dim=64, depth=4, num_heads=1, **options)
+    image.attn_pool.mlp.act = activation()
+    text = torch.nn.TransformerEncoderLayer(64, 1, 256, 0, F.gelu, 1e-6, batch_first=True, norm_first=True)
+    text.activation, text.activation_relu_or_gelu = activation(), 0
+    for tensor in (*image.parameters(), *text.parameters()):
+        tensor.data += 0.1 * torch.randn_like(tensor)
+    return image.eval().requires_grad_(False), text.eval().requires_grad_(False)
+
+
+def save_siglip(folder):
+    """In open_clip's format, with a tokenizer of whole words."""
+    image, text = random_siglip()
+    state = {f"visual.trunk.{name}": tensor for name, tensor in image.state_dict().items()}
+    for name, tensor in text.state_dict().items():
+        for own, theirs in {"self_attn": "attn", "linear1": "mlp.c_fc", "linear2": "mlp.c_proj", "norm": "ln_"}.items():
+            name = name.replace(own, theirs)
+        state[f"text.transformer.resblocks.0.{name}"] = tensor
+    words = ["<pad>", "<unk>", "a", "photo", "of", "cat", "dog", "sea", "lion"]
+    shapes = {"token_embedding.weight": (len(words), 64), "positional_embedding": (8, 64), "ln_final.weight": (64,)}
+    shapes |= {"ln_final.bias": (64,), "text_projection.weight": (64, 64), "text_projection.bias": (64,)}
+    save_file(state | {f"text.{name}": torch.randn(shape) for name, shape in shapes.items()}, folder / HUB_FILE)
+    model = {"type": "WordLevel", "vocab": {word: index for index, word in enumerate(words)}, "unk_token": "<unk>"}
+    tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
 
 
 def draw_photo(path, kind="", size=(40, 40)):

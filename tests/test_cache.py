@@ -16,7 +16,7 @@ def features_of(backbone, folder, paths, gb=1, with_regions=True):
     """The features of two views of each photo, and how many had to be encoded."""
     source = FeatureSource(backbone, folder, gb)
     batches = source.stream(([(str(path), 0), (str(path), 1)] for path in paths), with_regions)
-    return torch.cat([batch.complete() for batch in batches]), source.encoded
+    return torch.cat([batch.complete().features for batch in batches]), source.encoded
 
 
 @pytest.fixture

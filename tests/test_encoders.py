@@ -7,13 +7,14 @@ import huggingface_hub
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import draw_photo, random_clip, save_clip
+from helpers import draw_photo, random_clip, random_siglip, save_clip
 from torchvision.transforms.functional import normalize
 
 from apt_ood.clip import layers
 from apt_ood.clip.backbone import build_backbone, load_backbone
-from apt_ood.clip.image_encoder import PIXEL_MEAN, PIXEL_STD
-from apt_ood.clip.weights import HUB, HUB_FILE, weights_file
+from apt_ood.clip.image_encoder import DESCRIPTORS, PIXEL_MEAN, PIXEL_STD
+from apt_ood.clip.siglip import Siglip
+from apt_ood.clip.weights import HUB, HUB_FILE, read_tensors, weights_file
 from apt_ood.errors import InputError
 from prompt_learner import PromptLearner, WithOodPrompts
 
@@ -129,7 +130,11 @@ def test_resnet(tmp_path):
     pixels, pool = torch.randint(256, (3, 64, 64, 3), dtype=torch.uint8), model.visual.attnpool
     features, cells = stock_image(model, pixels, pool)
     regions = pool.c_proj(pool.v_proj(cells.flatten(2).transpose(1, 2)))
-    assert_image_features(load_backbone(str(tmp_path / "resnet.safetensors"), "cpu").image, pixels, features, regions)
+    encoder = load_backbone(str(tmp_path / "resnet.safetensors"), "cpu").image
+    assert_image_features(encoder, pixels, features, regions)
+    descriptors, late = encoder.encode(pixels, False, True), stock_image(model, pixels, model.visual.layer4)[1]
+    assert [descriptors[name].shape[1] for name in DESCRIPTORS] == encoder.network.widths
+    torch.testing.assert_close(descriptors["clip late"], pooled(late.flatten(2).mT, [5, 6, 9, 10]), atol=1e-5, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -181,3 +186,33 @@ def test_bad_weights(tmp_path, name):
     torch.save({"weight": torch.ones(2)}, tmp_path / "other.pt")
     with pytest.raises(InputError, match=name):
         load_backbone(str(tmp_path / name), "cpu")
+
+
+def pooled(tokens, rows=slice(None)):
+    """Of a 4 x 4 grid."""
+    normed = (tokens - tokens.mean(2, keepdim=True)) / (tokens.var(2, correction=0, keepdim=True) + 1e-5).sqrt()
+    return F.normalize(normed[:, rows].sum(dim=1), dim=-1)
+
+
+def test_clips_descriptors(tiny, stock):
+    pixels = torch.randint(256, (3, 32, 32, 3), dtype=torch.uint8)
+    tokens = stock_image(stock, pixels, stock.visual.transformer.resblocks[1])[1].transpose(0, 1)[:, 1:]
+    last = F.normalize(stock.visual.ln_post(stock_image(stock, pixels, stock.visual.ln_post)[1]), dim=-1)
+    expected = {"clip last": last, "clip middle": pooled(tokens), "clip late": pooled(tokens, [5, 6, 9, 10])}
+    ours = tiny.image.encode(pixels, with_regions=True, describe=True)
+    torch.testing.assert_close({name: ours[name] for name in expected}, expected, atol=1e-5, rtol=0)
+
+
+def test_siglip_equals_timms_and_torchs_layers(second):
+    (image, text), ours = random_siglip(), Siglip(str(second), torch.device("cpu"), torch.float32)
+    pixels = torch.randint(256, (3, 32, 32, 3), dtype=torch.uint8)
+    images = pixels.permute(0, 3, 1, 2) / 127.5 - 1
+    (middle,) = image.forward_intermediates(images, [2], output_fmt="NLC", intermediates_only=True)
+    expected = {"siglip": F.normalize(image(images), dim=-1), "siglip middle": pooled(middle)}
+    torch.testing.assert_close(ours.encode(pixels), expected, atol=1e-5, rtol=0)
+
+    state = {name.removeprefix("text."): tensor for name, tensor in read_tensors(second / HUB_FILE).items()}
+    x = text(state["token_embedding.weight"][torch.tensor([[2, 3, 4, 2, 7, 8, 0, 0]])] + state["positional_embedding"])
+    last = F.layer_norm(x[:, -1], (64,), state["ln_final.weight"], state["ln_final.bias"])
+    expected = F.normalize(last @ state["text_projection.weight"].T + state["text_projection.bias"], dim=-1)
+    torch.testing.assert_close(ours.encode_names(["Sea_Lion!"]), expected, atol=1e-5, rtol=0)

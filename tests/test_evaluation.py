@@ -48,8 +48,10 @@ def test_many_runs_take_one_pass_and_are_grouped_by_seed(run, training, test_set
     for name, flags in others.items():
         call(train_apt, *training, *flags, "--output", tmp_path / name)
     _, alone = evaluate(tmp_path / "alone", run, *test_sets)
-    encoded, encode = [], ImageEncoder.__call__
-    monkeypatch.setattr(ImageEncoder, "__call__", lambda *args: encoded.append(len(args[1])) or encode(*args))
+    encoded, encode = [], ImageEncoder.encode
+    monkeypatch.setattr(
+        ImageEncoder, "encode", lambda *args, **how: encoded.append(len(args[1])) or encode(*args, **how)
+    )
     results, rows = evaluate(tmp_path / "all", run, *(tmp_path / name for name in others), "--zero-shot", *test_sets)
     assert sum(encoded) == 32
     assert [row["glmcm"] for row in rows if row["run"] == str(run)] == [row["glmcm"] for row in alone]

@@ -19,6 +19,7 @@ from apt_ood.paper.presets import PRESETS
 ID_CLASSES = [*data_root.IMAGENET_10, *data_root.IMAGENET_20]
 EXTRA, HARD = [f"n0900{number:04}" for number in range(30)], ["n09990001", "n09990002"]
 QUICK = ["--", "--epochs", 1, "--views", 4, "--crops", 4, "--ood-prompts", 2, "--batch-size", 16, "--n-ctx", 2]
+QUICK += ["--prompt-only"]
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,6 @@ import train_apt
 from apt_ood import runs
 from apt_ood.data.class_names import TEMPLATE
 from apt_ood.scoring import negative_words
-from apt_ood.scoring.predictor import Predictor
 from apt_ood.scoring.vocabulary import nouns, word_features
 
 WORDS = ("cat", *nouns()[::300])
@@ -48,13 +47,6 @@ def test_the_score_equals_a_plain_loop_over_the_documented_formula(tiny, counts)
     score = negative_words.NegativeWordScore(tiny, negative_words.fit(tiny, WORDS, names, shots))
     ours = score(photo[None], cosines[None], torch.tensor([glmcm])).item()
     assert ours == pytest.approx(lse(known) - lse(unknown) + tuned, abs=1e-3)
-
-
-def test_it_is_the_default_and_a_photos_score_ignores_the_others(run, data):
-    predictor, paths = Predictor(run), sorted((data / "val").rglob("*.png"))
-    together = [result.score for result in predictor.predict(paths)]
-    assert predictor.score == "negwords"
-    assert [predictor.predict(path)[0].score for path in paths[::5]] == pytest.approx(together[::5], abs=1e-3)
 
 
 def test_excluded_words_leave_the_prompt_alone(training, run, tmp_path):

@@ -42,7 +42,7 @@ def test_verdicts(own_run, data, test_sets, tmp_path, capsys):
     call(eval_glmcm, own_run, *test_sets, "--output", tmp_path)
     predictor = Predictor(own_run)
     for row, scored in zip(rows, read_csv(tmp_path / "scores.csv")[:21], strict=True):
-        assert (row["path"], row["prediction"]) == (scored["path"], scored["prediction"])
+        assert (row["path"], row["prediction"]) == (scored["path"], scored[f"{predictor.score}_prediction"])
         assert float(row["score"]) == pytest.approx(float(scored[predictor.score]))
     assert predictor.predict(rows[0]["path"])[0].score == pytest.approx(float(rows[0]["score"]), abs=1e-4)
     assert Predictor(own_run, score="mcm").threshold is None

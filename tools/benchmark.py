@@ -27,7 +27,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--class-chunk", type=cli.positive_int, help="as in train_apt.py")
     add("--photos", type=cli.positive_int, default=100, help="photos scored, at the largest --classes")
     add("--repeats", type=cli.positive_int, default=3, help="timings after a warm-up, of which the median counts")
-    cli.add_model_flags(parser, with_cache=False)
+    cli.add_model_flags(parser, with_cache=False, with_second=False)
     return parser.parse_args(argv)
 
 

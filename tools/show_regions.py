@@ -20,7 +20,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--output", type=cli.file_ending(".png"), required=True, metavar="FILE.png", help="the picture")
     add("--most", type=cli.positive_int, default=8, help="photos drawn, evenly spaced, if there are more")
     add("--epsilon", type=cli.fraction, help="share of foreground (default: the run's)")
-    cli.add_model_flags(parser)
+    cli.add_model_flags(parser, with_second=False)
     return parser.parse_args(argv)
 
 
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     files.prepare([args.output], [*args.photos, *paths], args.cache)
     count = min(args.most, len(paths))
     paths = [paths[index * len(paths) // count] for index in range(count)]
-    predictor = Predictor(args.run, **cli.model_options(args))
+    predictor = Predictor(args.run, "glmcm", **cli.model_options(args))
     run, columns = predictor.run, []
     epsilon = run.flags["epsilon"] if args.epsilon is None else args.epsilon
     for path, (pixels, cosines) in zip(paths, pixels_and_cosines(predictor, paths), strict=True):

@@ -102,7 +102,7 @@ def step(args: Namespace, folder: Path, classes: int, cached: bool = False, apt:
     labels = torch.arange(BATCH, device=backbone.device) % classes
 
     def one_step() -> None:
-        id_features, aux_features = next(batches).complete().tensor_split([BATCH])
+        id_features, aux_features = next(batches).complete().features.tensor_split([BATCH])
         batch = IdBatch(prompt.encode(backbone.logit_scale), prompt.zero_shot, id_features, labels)
         terms, _ = step_losses(flags, batch, aux_features, generator)
         optimizer.zero_grad()
@@ -123,7 +123,7 @@ def scoring(args: Namespace, folder: Path, classes: int, runs: int = 0) -> Workl
         run = Run(backbone.name, backbone.digest, names, names, {}, text, {}, [], words)
 
     def score() -> object:
-        scorers = [from_run(backbone, run, "") for _ in range(runs)]
+        scorers = [from_run(FeatureSource(backbone), run, "") for _ in range(runs)]
         scorers = scorers or [Scorer("", names, names, prompt.encode(backbone.logit_scale))]
         return score_sets(FeatureSource(backbone), scorers, {"id": paths}, 1)
 

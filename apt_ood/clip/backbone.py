@@ -30,6 +30,11 @@ class Backbone:
     image: ImageEncoder
     text: TextEncoder
 
+    @property
+    def key(self) -> str:
+        """Of its features in a cache."""
+        return f"{self.digest[:16]} {self.dtype}"
+
 
 def load_clip(path: Path, device: torch.device) -> tuple[Any, str]:
     """A frozen float32 clip.model.CLIP, and the digest of its weights."""
@@ -78,7 +83,7 @@ def build_backbone(name: str, path: Path, device: torch.device, dtype: torch.dty
         )
     if stated not in (None, activation):
         warn(f"{path} was trained with {stated}, and runs here with {activation}. Train again without --activation.")
-    quick = activation == "quickgelu"
-    digest = digest if quick else hashlib.sha256(f"{digest} {activation}".encode()).hexdigest()
-    encoders = ImageEncoder(model.visual, dtype, quick), TextEncoder(model, dtype, quick)
+    if activation != "quickgelu":
+        digest = hashlib.sha256(f"{digest} {activation}".encode()).hexdigest()
+    encoders = ImageEncoder(model.visual, dtype, activation), TextEncoder(model, dtype, activation)
     return Backbone(name, digest, activation, device, dtype, model.logit_scale.exp().item(), *encoders)

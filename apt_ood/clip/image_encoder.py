@@ -1,37 +1,42 @@
-"""CLIP's frozen image encoder, with GL-MCM's local features beside the global one."""
+"""CLIP's frozen image encoder, with GL-MCM's local features beside the global one.
+
+The same pass gives the open-set detector three descriptors of a photo, from the middle layers and the last.
+"""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from apt_ood.clip.layers import Block, FrozenLinear, attend
+from apt_ood.clip.layers import Block, FrozenLinear, attend, cut_patches, in_chunks, pool_patches
 
 PIXEL_MEAN = (0.48145466, 0.4578275, 0.40821073)
 PIXEL_STD = (0.26862954, 0.26130258, 0.27577711)
-CPU_CHUNK_TOKENS = 800  # four ViT-B/16 photos: their activations stay in the processor's cache
-GPU_CHUNK_TOKENS = 50_000
+DESCRIPTORS = ("clip last", "clip middle", "clip late")
+
+Outputs = tuple[Tensor, Tensor, Tensor, Tensor]  # features; the last pooled vector; a middle and a late layer's patches
 
 
 class VisionTransformer:
-    def __init__(self, visual: Any, dtype: torch.dtype, quick_gelu: bool) -> None:
+    def __init__(self, visual: Any, dtype: torch.dtype, activation: str) -> None:
         self.patch_size = visual.conv1.kernel_size[0]
         self.embed = FrozenLinear(visual.conv1.weight.permute(0, 2, 3, 1).flatten(1), None, dtype)
         self.class_embedding, self.positions = visual.class_embedding, visual.positional_embedding
         self.ln_pre, self.ln_post = visual.ln_pre, visual.ln_post
-        self.blocks = [Block(block, dtype, quick_gelu) for block in visual.transformer.resblocks]
+        self.blocks = [Block(block, dtype, activation) for block in visual.transformer.resblocks]
         self.project = FrozenLinear(visual.proj.T, None, dtype)
+        self.widths = [len(self.class_embedding)] * 3
 
-    def __call__(self, images: Tensor, with_regions: bool) -> Tensor:
-        size = self.patch_size
-        patches = images.unflatten(2, (-1, size)).unflatten(1, (-1, size)).transpose(2, 3).flatten(3).flatten(1, 2)
-        x = torch.cat([self.class_embedding.expand(len(images), 1, -1), self.embed(patches)], dim=1)
+    def __call__(self, images: Tensor, with_regions: bool) -> Outputs:
+        patches = self.embed(cut_patches(images, self.patch_size))
+        x = torch.cat([self.class_embedding.expand(len(images), 1, -1), patches], dim=1)
         x = self.ln_pre(x + self.positions)  # [photos, 1 + regions, width]
         *early_blocks, last = self.blocks
-        for block in early_blocks:
-            x = block.finish(x, attend(*block.queries_keys_values(x), block.heads))
+        middle = x
+        for depth, block in enumerate(early_blocks, start=1):
+            x = block(x)
+            middle = x if depth == len(self.blocks) // 2 else middle
 
         # In the last block only the class token attends. A patch takes its own value vector instead (GL-MCM).
         queries, keys, values = last.queries_keys_values(x)
@@ -39,7 +44,8 @@ class VisionTransformer:
         attended = attend(queries[:, :16], keys, values, last.heads)[:, :1]
         if with_regions:
             attended = torch.cat([attended, values[:, 1:]], dim=1)
-        return self.project(self.ln_post(last.finish(x[:, : attended.shape[1]], attended)))
+        final = self.ln_post(last.finish(x[:, : attended.shape[1]], attended))
+        return self.project(final), final[:, 0], middle[:, 1:], x[:, 1:]
 
 
 class ResNet:
@@ -57,31 +63,45 @@ class ResNet:
             FrozenLinear(layer.weight, layer.bias, dtype)
             for layer in (pool.q_proj, pool.k_proj, pool.v_proj, pool.c_proj)
         )
+        self.widths = [visual.output_dim, *(layer[-1].conv3.out_channels for layer in (visual.layer2, visual.layer3))]
 
-    def __call__(self, images: Tensor, with_regions: bool) -> Tensor:
-        cells = self.trunk(images.permute(0, 3, 1, 2)).flatten(2).transpose(1, 2).float()  # [photos, regions, width]
+    def __call__(self, images: Tensor, with_regions: bool) -> Outputs:
+        trunk, x = self.trunk, images.permute(0, 3, 1, 2).to(self.trunk.conv1.weight.dtype)
+        for convolution in (trunk.conv1, trunk.conv2, trunk.conv3):
+            x = convolution(x).relu()
+        middle = trunk.layer2(trunk.layer1(trunk.avgpool(x)))
+        late = trunk.layer3(middle)
+        middle, late, cells = (each.flatten(2).transpose(1, 2).float() for each in (middle, late, trunk.layer4(late)))
         x = torch.cat([cells.mean(dim=1, keepdim=True), cells], dim=1) + self.positions
         attended = attend(self.query(x[:, :1]), self.key(x), self.value(x), self.heads)
         if with_regions:
             attended = torch.cat([attended, self.value(cells)], dim=1)  # without positions, as in LoCoOp
-        return self.project(attended)
+        features = self.project(attended)
+        return features, features[:, 0], middle, late
 
 
 class ImageEncoder:
-    def __init__(self, visual: Any, dtype: torch.dtype, quick_gelu: bool) -> None:
+    def __init__(self, visual: Any, dtype: torch.dtype, activation: str) -> None:
         device = visual.conv1.weight.device
         self.resolution: int = visual.input_resolution
         self.width: int = visual.output_dim
         is_resnet = hasattr(visual, "attnpool")
-        self.network = ResNet(visual, dtype) if is_resnet else VisionTransformer(visual, dtype, quick_gelu)
+        self.network = ResNet(visual, dtype) if is_resnet else VisionTransformer(visual, dtype, activation)
         self.tokens = len(self.network.positions)  # 1 + regions
-        self.chunk = max(1, (CPU_CHUNK_TOKENS if device.type == "cpu" else GPU_CHUNK_TOKENS) // self.tokens)
         self.mean = torch.tensor(PIXEL_MEAN, device=device)
         self.std = torch.tensor(PIXEL_STD, device=device)
 
     @torch.no_grad()
+    def encode(self, pixels: Tensor, with_regions: bool, describe: bool) -> dict[str, Tensor]:
+        """uint8 [photos, side, side, 3] -> "features" as below, and if asked the DESCRIPTORS [photos, their width]."""
+
+        def outputs(chunk: Tensor) -> dict[str, Tensor]:
+            features, last, middle, late = self.network((chunk / 255 - self.mean) / self.std, with_regions)
+            descriptors = [last, pool_patches(middle), pool_patches(late, central=True)] if describe else []
+            return {"features": features, **dict(zip(DESCRIPTORS, descriptors, strict=False))}
+
+        return in_chunks(outputs, pixels, self.tokens)
+
     def __call__(self, pixels: Tensor, with_regions: bool = True) -> Tensor:
-        """uint8 [photos, side, side, 3] -> unit float32 [photos, 1 + regions, width], the global feature first."""
-        images = ((chunk / 255 - self.mean) / self.std for chunk in pixels.split(self.chunk))
-        features = [self.network(chunk, with_regions) for chunk in images]
-        return F.normalize(torch.cat(features).float(), dim=-1)
+        """Unit float32 [photos, 1 + regions, width], the global feature first."""
+        return self.encode(pixels, with_regions, describe=False)["features"]

@@ -1,17 +1,25 @@
-"""CLIP's transformer block with frozen weights, for both encoders.
+"""CLIP's transformer block with frozen weights, for all encoders.
 
 Matrix products run in the encoder's precision. The residual stream and the layer norms stay in float32.
 """
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+CPU_CHUNK_TOKENS = 800  # four ViT-B/16 photos: their activations stay in the processor's cache
+GPU_CHUNK_TOKENS = 50_000
 QUICK_GELU_SCALE = 1.702
-ACTIVATIONS: dict[str, Any] = {"none": lambda x: x, "swish": F.silu, "gelu": F.gelu}  # by oneDNN's names
+ACTIVATIONS: dict[str, tuple[Any, str, str]] = {  # the function, and oneDNN's name and algorithm for it
+    "none": (lambda x: x, "none", ""),
+    "silu": (F.silu, "swish", ""),
+    "gelu": (F.gelu, "gelu", "none"),
+    "gelu_tanh": (partial(F.gelu, approximate="tanh"), "gelu", "tanh"),
+}
 
 
 def uses_onednn(weight: Tensor) -> bool:
@@ -30,13 +38,14 @@ class FrozenLinear:
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 512)  # laid out for about 512 rows
 
     def __call__(self, x: Tensor, activation: str = "none") -> Tensor:
+        function, name, algorithm = ACTIVATIONS[activation]
         if not self.weight.is_mkldnn:
             y = F.linear(x.to(self.weight.dtype), self.weight, self.bias)
         elif x.requires_grad and torch.is_grad_enabled():
             y = _OneDnnProduct.apply(x, self)
         else:
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, activation, [], "none")
-        return ACTIVATIONS[activation](y)
+            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, name, [], algorithm)
+        return function(y)
 
     @cached_property
     def transposed(self) -> "FrozenLinear":
@@ -65,14 +74,14 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int, mask: Tens
 class Block:
     """A clip.model.ResidualAttentionBlock cut at the attention, which each encoder does in its own way."""
 
-    def __init__(self, block: Any, dtype: torch.dtype, quick_gelu: bool) -> None:
+    def __init__(self, block: Any, dtype: torch.dtype, activation: str) -> None:
         attention, mlp = block.attn, block.mlp
         self.heads = attention.num_heads
         self.ln_1, self.ln_2 = block.ln_1, block.ln_2
         self.qkv = FrozenLinear(attention.in_proj_weight, attention.in_proj_bias, dtype)
         self.out = FrozenLinear(attention.out_proj.weight, attention.out_proj.bias, dtype)
         # QuickGELU(x) = silu(1.702 x) / 1.702: with the constants in the weights it is one fused operation.
-        scale, self.activation = (QUICK_GELU_SCALE, "swish") if quick_gelu else (1, "gelu")
+        scale, self.activation = (QUICK_GELU_SCALE, "silu") if activation == "quickgelu" else (1, activation)
         self.expand = FrozenLinear(mlp.c_fc.weight * scale, mlp.c_fc.bias * scale, dtype)
         self.contract = FrozenLinear(mlp.c_proj.weight / scale, mlp.c_proj.bias, dtype)
 
@@ -83,3 +92,26 @@ class Block:
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.out(attended)
         return x + self.contract(self.expand(self.ln_2(x), self.activation))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.finish(x, attend(*self.queries_keys_values(x), self.heads))
+
+
+def cut_patches(images: Tensor, size: int) -> Tensor:
+    """[photos, side, side, 3] -> [photos, patches, size * size * 3]."""
+    return images.unflatten(2, (-1, size)).unflatten(1, (-1, size)).transpose(2, 3).flatten(3).flatten(1, 2)
+
+
+def pool_patches(tokens: Tensor, central: bool = False) -> Tensor:
+    """The mean of layer-normed tokens [photos, side * side, width]; or of the middle half in each direction."""
+    side = round(tokens.shape[1] ** 0.5)
+    edge = side // 4 if central else 0
+    grid = tokens.unflatten(1, (side, side))[:, edge : side - edge, edge : side - edge]
+    return F.layer_norm(grid.float(), tokens.shape[-1:]).mean(dim=(1, 2))
+
+
+def in_chunks(network: Callable[[Tensor], dict[str, Tensor]], pixels: Tensor, tokens: int) -> dict[str, Tensor]:
+    """A network's outputs as unit float32 vectors, a few photos at a time."""
+    size = max(1, (CPU_CHUNK_TOKENS if pixels.is_cpu else GPU_CHUNK_TOKENS) // tokens)
+    parts = [network(chunk) for chunk in pixels.split(size)]
+    return {name: F.normalize(torch.cat([part[name] for part in parts]).float(), dim=-1) for name in parts[0]}

@@ -58,10 +58,10 @@ class Packed:
 
 
 class TextEncoder:
-    def __init__(self, model: Any, dtype: torch.dtype, quick_gelu: bool) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, activation: str) -> None:
         self.token_embeddings: Tensor = model.token_embedding.weight
         self.positions: Tensor = model.positional_embedding
-        self.blocks = [Block(block, dtype, quick_gelu) for block in model.transformer.resblocks]
+        self.blocks = [Block(block, dtype, activation) for block in model.transformer.resblocks]
         self.ln_final = model.ln_final
         self.width: int = model.text_projection.shape[1]
         self.project = FrozenLinear(model.text_projection.T, None, dtype)

@@ -62,7 +62,7 @@ def look_at(
     thumbnail.cache_clear()
     test_paths = [path for members in test_sets for path in members]
     ood = slice(len(test_sets[0]), sum(map(len, test_sets[: 1 + n_ood_sets])))
-    test_features = source.global_features(test_paths)
+    test_features = source.descriptors(test_paths, describe=False)["clip"]
     looks: dict[str, Look | str] = {}
     for batch in source.centre_views(paths, "pool", with_regions=False):
         features = batch.features[:, 0]

@@ -4,6 +4,7 @@ It is one SQLite file: transactions make it safe against kills and other runs, a
 A cache is never needed, so when it cannot be read or written the run goes on without it.
 """
 
+import math
 import sqlite3
 import threading
 import zlib
@@ -20,12 +21,11 @@ PAGE_BYTES = 16384
 
 
 class FeatureCache:
-    def __init__(self, folder: Path, max_gb: float, encoder_key: str, width: int) -> None:
+    def __init__(self, folder: Path, max_gb: float) -> None:
         with suppress(OSError):  # reported when the first entry is looked for
             folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / f"features-v{VERSION}.sqlite"
         self.max_pages = max(3, int(max_gb * 1e9 / PAGE_BYTES))
-        self.encoder_key, self.width = encoder_key, width
         self.lock = threading.RLock()
         self.connection: sqlite3.Connection | None = None
         self.readable = self.writable = True
@@ -59,28 +59,21 @@ class FeatureCache:
                     warn(f"the cache {self.path} takes nothing new ({error}). See --cache and --cache-gb.")
                 self.writable, self.readable = False, self.readable and writing
 
-    def _key(self, digest: bytes, view: int) -> str:
-        return f"{self.encoder_key} {digest.hex()} {view}"
-
-    def get(self, digest: bytes, view: int, rows: int) -> np.ndarray | None:
-        """float16 [rows, width], or None if the entry is absent, damaged or has only the global feature."""
-        key, entry = self._key(digest, view), None
+    def get(self, key: str, shape: tuple[int, ...]) -> np.ndarray | None:
+        """float16, or None if the entry is absent, damaged or too short: a global feature without its regions."""
+        entry = None
         with self._guarded(writing=False):
             if self.readable:
                 query = "SELECT checksum, CAST(data AS BLOB) FROM features WHERE key = ?"
                 entry = self._connect().execute(query, (key,)).fetchone()
         if entry is None or entry[0] != checksum(key, entry[1] or b""):
             return None
-        features = np.frombuffer(entry[1], dtype=np.float16).reshape(-1, self.width)
-        return features[:rows] if len(features) >= rows else None
+        values, size = np.frombuffer(entry[1], dtype=np.float16), math.prod(shape)
+        return values[:size].reshape(shape) if len(values) >= size else None
 
-    def put(self, views: list[tuple[bytes, int]], features: np.ndarray) -> None:
-        """Store float16 [views, rows, width] under each (digest, view)."""
-        entries = [
-            (key := self._key(*view), checksum(key, data := rows.tobytes()), data)
-            for view, rows in zip(views, features, strict=True)
-            if np.isfinite(rows).all()
-        ]
+    def put(self, arrays: dict[str, np.ndarray]) -> None:
+        finite = {key: values.tobytes() for key, values in arrays.items() if np.isfinite(values).all()}
+        entries = [(key, checksum(key, data), data) for key, data in finite.items()]
         with self._guarded(writing=True):
             if self.writable:
                 with self._connect() as transaction:

@@ -5,10 +5,11 @@ Threads read and decode the coming batches meanwhile; Pillow, hashlib and SQLite
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,11 @@ import torch
 from torch import Tensor
 
 from apt_ood import processes
+from apt_ood.clip import siglip
 from apt_ood.clip.backbone import Backbone, load_backbone
+from apt_ood.clip.image_encoder import DESCRIPTORS
+from apt_ood.clip.siglip import Siglip, load_siglip
+from apt_ood.clip.weights import HUB
 from apt_ood.data import decoding, photos
 from apt_ood.data.feature_cache import FeatureCache
 
@@ -26,6 +31,7 @@ BATCHES_AHEAD = 2
 VIEWS_PER_TASK = 32
 
 Request = tuple[str, int]  # a path and a view number
+Descriptors = dict[str, Tensor]  # what the open-set detector reads: unit float32 [photos, width] by name
 
 
 @dataclass
@@ -33,41 +39,73 @@ class Batch:
     features: Tensor  # unit float32 [readable views, 1 + regions, width], the global feature first
     paths: list[str]  # of those views
     errors: dict[str, photos.UnreadablePhoto]  # by path; these have no row in `features`
+    descriptors: Descriptors = field(default_factory=dict)
 
-    def complete(self) -> Tensor:
-        """The features, where no photo may be left out."""
+    def complete(self) -> "Batch":
+        """Where no photo may be left out."""
         for error in self.errors.values():
             raise photos.UnreadablePhoto(f"{error}. Replace or remove it.")
-        return self.features
+        return self
+
+
+@dataclass
+class Encoder:
+    key: str  # of its weights and precision
+    shapes: dict[str, tuple[int, ...]]  # of each output for one view
+    encode: Callable[[Tensor], dict[str, Tensor]]
 
 
 @dataclass
 class _View:
     path: str
-    key: tuple[bytes, int]
-    array: np.ndarray  # float16 features if cached, otherwise uint8 pixels
-    cached: bool
+    key: str
+    cached: dict[str, np.ndarray]  # by output
+    pixels: np.ndarray | None  # unless all outputs are cached
 
 
-def open_cache(backbone: Backbone, folder: Path, max_gb: float) -> FeatureCache:
-    return FeatureCache(folder, max_gb, f"{backbone.digest[:16]} {backbone.dtype}", backbone.image.width)
+def as_batch(outputs: dict[str, Tensor], paths: list[str], errors: dict[str, photos.UnreadablePhoto]) -> Batch:
+    features = outputs.pop("features")
+    return Batch(features, paths, errors, {"clip": features[:, 0], **outputs})
 
 
 class FeatureSource:
-    def __init__(self, backbone: Backbone, cache_folder: Path | None = None, cache_gb: float = 0) -> None:
-        self.backbone, self.encoder = backbone, backbone.image
-        self.cache = cache_folder and open_cache(backbone, cache_folder, cache_gb)
+    def __init__(
+        self, backbone: Backbone, cache: Path | None = None, cache_gb: float = 0, second: str = "none"
+    ) -> None:
+        self.backbone, self.second_name = backbone, second
+        self.cache = cache and FeatureCache(cache, cache_gb)
         self.encoded = 0  # views that were not in the cache
 
-    def stream(self, batches: Iterable[Sequence[Request]], with_regions: bool = True) -> Iterator[Batch]:
-        rows = self.encoder.tokens if with_regions else 1
+    @cached_property
+    def second(self) -> Siglip | None:
+        if self.second_name == "none":
+            return None
+        return load_siglip(self.second_name, self.backbone.device, self.backbone.dtype)
+
+    def encoders(self, with_regions: bool, describe: bool) -> list[Encoder]:
+        image = self.backbone.image
+        shapes: dict[str, tuple[int, ...]] = {"features": (image.tokens if with_regions else 1, image.width)}
+        if describe:
+            shapes |= {name: (width,) for name, width in zip(DESCRIPTORS, image.network.widths, strict=True)}
+        encoders = [
+            Encoder(self.backbone.key, shapes, partial(image.encode, with_regions=with_regions, describe=describe))
+        ]
+        if describe and (second := self.second):
+            shapes = dict.fromkeys(("siglip", "siglip middle"), (second.width,))
+            encoders.append(Encoder(f"{second.digest[:16]} {second.dtype} {image.resolution}", shapes, second.encode))
+        return encoders
+
+    def stream(
+        self, batches: Iterable[Sequence[Request]], with_regions: bool = True, describe: bool = False
+    ) -> Iterator[Batch]:
+        encoders = self.encoders(with_regions, describe)
         with ExitStack() as stack:
             if self.cache:
                 stack.enter_context(closing(self.cache))
             readers = stack.enter_context(ThreadPoolExecutor(min(16, os.cpu_count() or 1)))
             writer = stack.enter_context(ThreadPoolExecutor(1))
             started = (
-                [(path, readers.submit(self._load, path, views, rows)) for path, views in _tasks(batch)]
+                [(path, readers.submit(self._load, path, views, encoders)) for path, views in _tasks(batch)]
                 for batch in batches
             )
             ahead = deque(islice(started, BATCHES_AHEAD))
@@ -79,22 +117,30 @@ class FeatureSource:
                         views += task.result()
                     except photos.UnreadablePhoto as error:
                         errors[path] = error
-                # Always through float16, so that a result does not depend on what was in the cache.
-                hits = [index for index, view in enumerate(views) if view.cached]
-                misses = [index for index, view in enumerate(views) if not view.cached]
-                features = torch.empty(len(views), rows, self.encoder.width, device=self.backbone.device)
                 ahead.extend(islice(started, 1))
+                outputs, new = self._outputs(views, encoders)
+                self.encoded += sum(view.pixels is not None for view in views)
+                if self.cache and new:
+                    if stored:
+                        stored.result()  # a slow disk holds the run back instead of filling its memory
+                    stored = writer.submit(_store, self.cache, new)
+                yield as_batch(outputs, [view.path for view in views], errors)
+
+    def _outputs(self, views: list[_View], encoders: list[Encoder]) -> tuple[dict[str, Tensor], list[Any]]:
+        """Always through float16, so that a result does not depend on what was cached. Also what is new, with keys."""
+        outputs, new = {}, []
+        for encoder in encoders:
+            hits = [index for index, view in enumerate(views) if encoder.shapes.keys() <= view.cached.keys()]
+            misses = sorted({*range(len(views))} - {*hits})
+            encoded = encoder.encode(self._to_device([views[index].pixels for index in misses])) if misses else {}
+            for name, shape in encoder.shapes.items():
+                outputs[name] = torch.empty(len(views), *shape, device=self.backbone.device)
                 if hits:
-                    self._fill(features, hits, self._to_device([views[index].array for index in hits]))
+                    _fill(outputs[name], hits, self._to_device([views[index].cached[name] for index in hits]))
                 if misses:
-                    new = self.encoder(self._to_device([views[index].array for index in misses]), with_regions).half()
-                    self._fill(features, misses, new)
-                    self.encoded += len(misses)
-                    if self.cache:
-                        if stored:
-                            stored.result()  # a slow disk holds the run back instead of filling its memory
-                        stored = writer.submit(_store, self.cache, [views[index].key for index in misses], new)
-                yield Batch(features, [view.path for view in views], errors)
+                    _fill(outputs[name], misses, values := encoded[name].half())
+                    new.append(([f"{encoder.key} {name} {views[index].key}" for index in misses], values))
+        return outputs, new
 
     def shared_stream(self, batches: Iterable[Sequence[Request]], with_regions: bool) -> Iterator[Batch]:
         """Like stream(), but under torchrun each process encodes a share of every batch, and all get the whole."""
@@ -104,49 +150,57 @@ class FeatureSource:
             errors = {path: error for _, share in shares for path, error in share.items()}
             yield Batch(processes.gather_rows(batch.features, [len(share) for share, _ in shares]), paths, errors)
 
-    def centre_views(self, paths: Sequence[str], label: str, with_regions: bool = True) -> Iterator[Batch]:
+    def centre_views(
+        self, paths: Sequence[str], label: str, with_regions: bool = True, describe: bool = False
+    ) -> Iterator[Batch]:
         """The scoring view of each photo, in order, with a progress bar."""
         size = 16 if self.backbone.device.type == "cpu" else 256
         requests = [(path, photos.CENTRE) for path in paths]
         batches = (requests[start : start + size] for start in range(0, len(paths), size))
         with processes.progress(total=len(paths), desc=label, unit="photo", leave=False) as bar:
-            for batch in self.stream(batches, with_regions):
+            for batch in self.stream(batches, with_regions, describe):
                 yield batch
                 bar.update(min(size, len(paths) - bar.n))
 
-    def global_features(self, paths: Sequence[str]) -> Tensor:
-        """[photos, width] of the scoring view, where no photo may be left out."""
-        share = [batch.complete()[:, 0] for batch in self.centre_views(processes.my_share(paths), "photos", False)]
-        rows = torch.cat([torch.empty(0, self.encoder.width, device=self.backbone.device), *share])
-        return processes.gather_rows(rows, processes.gather(len(rows)))
+    def descriptors(self, paths: Sequence[str], describe: bool = True, skip_unreadable: bool = False) -> Descriptors:
+        """Of each photo's scoring view, in every process. Without `describe`, only CLIP's global feature."""
+        batches = self.centre_views(processes.my_share(paths), "photos", False, describe)
+        parts = [(batch if skip_unreadable else batch.complete()).descriptors for batch in batches]
+        parts = parts or [next(self.stream([[]], False, describe)).descriptors]
+        rows = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        lengths = processes.gather(len(rows["clip"]))
+        return {name: processes.gather_rows(values, lengths) for name, values in rows.items()}
 
-    def _load(self, path: str, view_numbers: list[int], rows: int) -> list[_View]:
+    def _load(self, path: str, view_numbers: list[int], encoders: list[Encoder]) -> list[_View]:
         with photos.reading(path):
             data = Path(path).read_bytes()
+        wanted = [(name, f"{each.key} {name}", shape) for each in encoders for name, shape in each.shapes.items()]
         digest, views, image = photos.digest(data), [], None
         for number in view_numbers:
-            array = self.cache.get(digest, number, rows) if self.cache else None
-            cached = array is not None
-            if array is None:
+            view = _View(path, f"{digest.hex()} {number}", {}, None)
+            for name, key, shape in wanted:
+                if self.cache and (values := self.cache.get(f"{key} {view.key}", shape)) is not None:
+                    view.cached[name] = values
+            if len(view.cached) < len(wanted):
                 with photos.reading(path):
                     image = image or decoding.decode(data)
-                array = photos.make_view(image, digest, number, self.encoder.resolution)
-            views.append(_View(path, (digest, number), array, cached))
+                view.pixels = photos.make_view(image, digest, number, self.backbone.image.resolution)
+            views.append(view)
         return views
 
-    def _to_device(self, arrays: list[np.ndarray]) -> Tensor:
+    def _to_device(self, arrays: list[Any]) -> Tensor:
         device = self.backbone.device
         dtype = torch.uint8 if arrays[0].dtype == np.uint8 else torch.float16
         stacked = torch.empty(len(arrays), *arrays[0].shape, dtype=dtype, pin_memory=device.type == "cuda")
         np.stack(arrays, out=stacked.numpy())
         return stacked.to(device, non_blocking=True)
 
-    @staticmethod
-    def _fill(features: Tensor, indices: list[int], values: Tensor) -> None:
-        if len(indices) == len(features):
-            features.copy_(values)
-        else:
-            features.index_copy_(0, torch.tensor(indices).to(features.device, non_blocking=True), values.float())
+
+def _fill(features: Tensor, indices: list[int], values: Tensor) -> None:
+    if len(indices) == len(features):
+        features.copy_(values)
+    else:
+        features.index_copy_(0, torch.tensor(indices).to(features.device, non_blocking=True), values.float())
 
 
 def _tasks(batch: Sequence[Request]) -> Iterator[tuple[str, list[int]]]:
@@ -157,10 +211,17 @@ def _tasks(batch: Sequence[Request]) -> Iterator[tuple[str, list[int]]]:
             yield path, views[start : start + VIEWS_PER_TASK]
 
 
-def _store(cache: FeatureCache, keys: list[tuple[bytes, int]], features: Tensor) -> None:
-    cache.put(keys, features.cpu().numpy())  # in the writer's thread, so that the step does not wait for the GPU
+def _store(cache: FeatureCache, new: list[tuple[list[str], Tensor]]) -> None:
+    """In the writer's thread, so that the step does not wait for the GPU."""
+    cache.put({key: row for keys, rows in new for key, row in zip(keys, rows.cpu().numpy(), strict=True)})
 
 
-def open_features(cache: Path | None = None, cache_gb: float = 20, **options: Any) -> FeatureSource:
-    """`options` are load_backbone()'s."""
-    return FeatureSource(load_backbone(**options), cache, cache_gb)
+def open_features(
+    cache: Path | None = None, cache_gb: float = 20, second_encoder: str | None = None, **options: Any
+) -> FeatureSource:
+    """`options` are load_backbone()'s. Whoever brings a weights file may be offline, so nothing more is downloaded."""
+    backbone = load_backbone(**options)
+    second = second_encoder or (siglip.NAME if backbone.name in HUB else "none")
+    return FeatureSource(
+        backbone, cache, cache_gb, second if second in (siglip.NAME, "none") else os.path.abspath(second)
+    )

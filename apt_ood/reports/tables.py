@@ -14,7 +14,8 @@ LEGEND = "FPR95 / AUROC in percent, with ID as the positive class; mean ± sampl
 TITLES = {
     **{"sct": "SCT", "locoop": "LoCoOp", "coop": "CoOp", "idlike": "IDLike"},
     **{"apt": "APT", "foreground": "Fore", "oe": "OE", "energy": "EnergyOE", "mcm": "MCM", "glmcm": "GL-MCM"},
-    **{"negwords": "NegWords", "aplgos": "APLGOS", "vos": "VOS"},
+    **{"negwords": "NegWords", "openset": "Open-set", "openset_clip": "Open-set, CLIP alone"},
+    **{"aplgos": "APLGOS", "vos": "VOS"},
 }
 LATEX_SPECIALS = {character: f"\\{character}" for character in "&%$#_{}"} | {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"},

@@ -2,13 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from apt_ood import files, runs
 from apt_ood.cli import DEFAULT_ACCEPT
@@ -18,7 +17,7 @@ from apt_ood.data.folders import all_photos
 from apt_ood.data.lists import UNLABELLED
 from apt_ood.errors import InputError, first_few
 from apt_ood.scoring import calibration
-from apt_ood.scoring.scorer import from_run, open_for, score_batches
+from apt_ood.scoring.scorer import NOT_FINITE, from_run, open_for
 
 THRESHOLDS, THRESHOLDS_FORMAT = "thresholds.json", 1
 MOST_SURPRISE = 0.25  # share of unlabelled calibration photos, beyond the promised, that the old threshold may reject
@@ -46,16 +45,22 @@ class Predictor:
         cache: str | Path | None = None,
         cache_gb: float = 20,
         activation: str | None = None,
+        second_encoder: str | None = None,
     ) -> None:
         self.folder = runs.folder_of(Path(run))
         self.run = runs.read_run(self.folder)
         self.prompt_digest = hashlib.sha256((self.folder / runs.PROMPT).read_bytes()).hexdigest()
         options = {"device": device, "precision": precision, "cache": cache and Path(cache), "cache_gb": cache_gb}
-        self.source = open_for(self.run, backbone, activation, **options)
-        self.scorer = from_run(self.source.backbone, self.run, str(run))
-        self.score = score or "negwords"
+        second_encoder = second_encoder if score in (None, "openset") else "none"
+        self.source = open_for(
+            [self.run], backbone=backbone, activation=activation, second_encoder=second_encoder, **options
+        )
+        self.scorer = from_run(self.source, self.run, str(run))
+        self.score = score or next(iter(self.scorer.open_set), "negwords" if self.run.negative_words else "glmcm")
         if self.score not in self.scorer.score_names:
-            raise InputError(f"--score {self.score} is not one of this run's: {', '.join(self.scorer.score_names)}.")
+            available = dict.fromkeys([*self.scorer.score_names, *self.run.open_set])
+            raise InputError(f"--score {self.score} cannot be had here. This run has {', '.join(available)}.")
+        self.scorer.score_names = [self.score]
         self.threshold: float | None = self._stored_thresholds().get(self.score, {}).get("threshold")
 
     def _stored_thresholds(self) -> dict[str, Any]:
@@ -70,19 +75,17 @@ class Predictor:
         """One result for each photo file, in order. A photo that cannot be read gets an `error`."""
         names = as_strings(paths)
         results: dict[str, Prediction] = {}
-        readable: list[str] = []
-
-        def batches() -> Iterator[Tensor]:
-            for batch in self.source.centre_views(names, "photos"):
-                results.update({path: Prediction(path, error=str(error)) for path, error in batch.errors.items()})
-                readable.extend(batch.paths)
-                yield batch.features
-
-        (columns,) = score_batches(batches(), len(names), [self.scorer])
-        for index, path in enumerate(readable):
-            score = float(columns[self.score][index])
-            known = None if self.threshold is None else score >= self.threshold
-            results[path] = Prediction(path, self.scorer.display_names[columns["prediction"][index]], score, known)
+        is_open_set = self.score in self.scorer.open_set
+        for batch in self.source.centre_views(names, "photos", with_regions=not is_open_set, describe=is_open_set):
+            results |= {path: Prediction(path, error=str(error)) for path, error in batch.errors.items()}
+            if not batch.paths:
+                continue
+            scores, logits = self.scorer(batch)[self.score]
+            if not scores.isfinite().all():
+                raise InputError(NOT_FINITE)
+            for path, score, best in zip(batch.paths, scores.tolist(), logits.argmax(dim=1).tolist(), strict=True):
+                known = None if self.threshold is None else score >= self.threshold
+                results[path] = Prediction(path, self.scorer.display_names[best], score, known)
         return [results[path] for path in names]
 
     def _held_out(self, sources: Paths) -> dict[str, bool]:

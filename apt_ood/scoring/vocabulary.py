@@ -18,7 +18,7 @@ from apt_ood.clip.backbone import Backbone
 from apt_ood.clip.text_encoder import tokenizer
 from apt_ood.data import photos
 from apt_ood.data.class_names import fill, synonyms, wordnet_lemmas
-from apt_ood.data.features import open_cache
+from apt_ood.data.feature_cache import FeatureCache
 from apt_ood.data.lists import comparable, read_items
 from apt_ood.errors import InputError
 
@@ -60,13 +60,13 @@ def word_features(backbone: Backbone, words: tuple[str, ...], template: str) -> 
     """Float32 [words, width], through float16 as image features are."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apt-ood"
     starts, blocks = range(0, len(words), WORDS_AT_ONCE), []
-    with closing(open_cache(backbone, folder, CACHE_GB)) as cache:
+    with closing(FeatureCache(folder, CACHE_GB)) as cache:
         for start in processes.progress(starts, desc="words", leave=False, delay=1):
             block = [fill(template, word) for word in words[start : start + WORDS_AT_ONCE]]
-            key = photos.digest("\n".join(block).encode())
-            features = cache.get(key, 0, len(block))
+            key = f"{backbone.key} {photos.digest(repr(block).encode()).hex()}"
+            features = cache.get(key, (len(block), backbone.text.width))
             if features is None:
                 features = backbone.text.encode(block).half().cpu().numpy()
-                cache.put([(key, 0)], features[None])
+                cache.put({key: features})
             blocks.append(features)
     return torch.from_numpy(np.concatenate(blocks)).to(backbone.device).float()
