@@ -2,6 +2,8 @@
 
     python predict.py output/run --calibrate held_out          once: sets the threshold and stores it with the run
     python predict.py output/run photo.jpg more_photos --output verdicts.csv
+    python predict.py output/run more_photos --sort sorted     copies them into folders, the unknown ones in groups
+    python predict.py output/run --export model.onnx
 
 A photo that cannot be read gets a row with its error, and makes the exit status 1.
 """
@@ -25,10 +27,14 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--score", help="openset, openset_clip, negwords, glmcm, ... (default: the first that the run has)")
     add("--output", type=cli.file_ending(".csv"), metavar="FILE.csv", help="write a CSV file instead of a table")
     add("--regions", type=Path, metavar="DIR", help="draw the regions behind each photo's score into this folder")
+    add("--sort", type=Path, metavar="DIR", help="copy the photos into class folders, and groups of unknown ones")
+    add(
+        "--export", type=cli.file_ending(".onnx"), metavar="FILE.onnx", help="write the calibrated detector as one file"
+    )
     cli.add_model_flags(parser)
     args = parser.parse_intermixed_args(argv)
-    if not args.photos and (args.output or args.regions or not args.calibrate):
-        parser.error("give photos to judge, or only --calibrate DIR")
+    if not args.photos and (args.output or args.regions or args.sort or not (args.calibrate or args.export)):
+        parser.error("give photos to judge, or only --calibrate DIR or --export FILE")
     if args.accept is not None and not args.calibrate:
         parser.error("--accept needs --calibrate DIR")
     return args
@@ -40,18 +46,13 @@ if __name__ == "__main__":
 from apt_ood import files
 from apt_ood.data.folders import find_photos, is_set
 from apt_ood.reports import tables
-from apt_ood.scoring.predictor import Prediction, Predictor
-
-COLUMNS = ["path", "prediction", "score", "known", "error"]
-
-
-def as_row(result: Prediction) -> list[object]:
-    known = "" if result.known is None else str(result.known).lower()
-    return [result.path, result.prediction or "", result.score, known, result.error or ""]
+from apt_ood.reports.sorting import sort_photos
+from apt_ood.scoring.export import write_onnx
+from apt_ood.scoring.predictor import VERDICT_COLUMNS, Prediction, Predictor, as_row, brief
 
 
 def print_table(results: Sequence[Prediction]) -> None:
-    cells = [COLUMNS if any(result.error for result in results) else COLUMNS[:-1]]
+    cells = [VERDICT_COLUMNS if any(result.error for result in results) else VERDICT_COLUMNS[:-1]]
     for row in map(as_row, results):
         cells.append([f"{cell:.6g}" if isinstance(cell, float) else str(cell or "") for cell in row[: len(cells[0])]])
     print(tables.align(cells))
@@ -62,19 +63,30 @@ def main(argv: Sequence[str] | None = None) -> None:
     paths = [photo for path in args.photos for photo in (find_photos(path) if is_set(path) else [str(path)])]
     names = (f"{number:04}-{Path(path).stem[:50]}-regions.png" for number, path in enumerate(paths, start=1))
     pictures = [args.regions / name for name in names] if args.regions else []
-    files.prepare([*filter(None, [args.output]), *pictures], [*args.photos, args.calibrate], args.cache)
-    predictor = Predictor(args.run, args.score, **cli.model_options(args))
+    inputs, model = [*args.photos, args.calibrate], cli.model_options(args)
+    files.keep_apart([args.sort], inputs)
+    files.prepare([*filter(None, [args.output, args.export]), *pictures], inputs, args.cache)
+    if paths or args.calibrate:
+        predictor = Predictor(args.run, args.score, **model)
     if args.calibrate:
         accept = cli.DEFAULT_ACCEPT if args.accept is None else args.accept
         threshold = predictor.calibrate(args.calibrate, accept)
         print(f"Stored the threshold {threshold:.6g}, to accept {100 * accept:g}% of such photos.", file=sys.stderr)
+    if args.export:
+        write_onnx(args.run, args.export, args.score, **model)
+        print(f"Wrote {args.export}, of {args.export.stat().st_size / 1e6:.0f} MB.", file=sys.stderr)
     if not paths:
         return
+    if args.sort and predictor.threshold is None:
+        raise InputError("--sort needs verdicts: add --calibrate DIR, with held-out photos of the run's classes.")
 
-    results = predictor.predict(paths)
+    results = list(map(brief, predictor.stream(paths)))
+    if args.sort:
+        counts = sort_photos(predictor, results, args.sort)
+        print(tables.align([[str(args.sort / place), str(count)] for place, count in sorted(counts.items())]))
     if args.output:
-        files.write_csv(args.output, COLUMNS, map(as_row, results))
-    else:
+        files.write_csv(args.output, VERDICT_COLUMNS, map(as_row, results))
+    elif not args.sort:
         print_table(results)
     if args.regions:
         from apt_ood.reports.regions import draw_evidence  # matplotlib is slow to import

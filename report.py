@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from apt_ood import cli
+from apt_ood.cli import DEFAULT_SCORES
 from apt_ood.errors import InputError
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = cli.new_parser(__doc__)
     parser.add_argument("folder", type=Path, metavar="OUT", help="the --output of eval_glmcm.py; the report goes there")
-    parser.add_argument("--score", default="glmcm", help="the score to plot")
+    parser.add_argument("--score", help="the score to plot (default: the one that predict.py uses)")
     parser.add_argument("--hard", nargs="+", default=[], metavar="NAME", help="OOD sets to keep out of the average")
     return parser.parse_args(argv)
 
@@ -75,7 +76,7 @@ def read_results(path: Path) -> list[dict[str, Any]]:
 
 def write_report(
     folder: Path,
-    score: str = "glmcm",
+    score: str | None = None,
     hard: Sequence[str] = (),
     published: tables.Published | None = None,
     notes: Sequence[str] = (),
@@ -87,6 +88,7 @@ def write_report(
     if unknown := [name for name in hard if name not in sizes]:
         raise InputError(f"--hard {unknown[0]} is none of the sets {', '.join(list(sizes)[1:])}.")
     table = tables.summarise(results, hard, published)
+    score = score or next(name for name in DEFAULT_SCORES if any(row["score"] == name for row in results))
     scores = first_seed_scores(folder, results, score)
     plots.histograms(scores, tables.TITLES.get(score, score), folder / "histograms.png")
     plots.roc_curves(scores, tables.TITLES.get(score, score), folder / "roc.png")

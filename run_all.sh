@@ -35,7 +35,7 @@ setup() {
     "$PYTHON" - "$here/pyproject.toml" > "$here/.venv/requirements.txt" <<'EOF'
 import pathlib, sys, tomllib
 project = tomllib.loads(pathlib.Path(sys.argv[1]).read_text())["project"]
-print(*project["dependencies"], *project["optional-dependencies"]["test"], sep="\n")
+print(*project["dependencies"], *sum(project["optional-dependencies"].values(), []), sep="\n")
 EOF
     "$PYTHON" -m pip install --quiet -r "$here/.venv/requirements.txt"
     cp "$here/pyproject.toml" "$here/.venv/installed.toml"

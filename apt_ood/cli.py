@@ -16,7 +16,9 @@ DEFAULT_BACKBONE = "ViT-B/16"
 DEFAULT_ACCEPT = 0.95
 ACTIVATIONS = ("quickgelu", "gelu")
 ACTIVATION_HELP = "of a weights file that does not tell: OpenAI's CLIPs use quickgelu, and most others gelu"
+DEFAULT_SCORES = ("openset", "openset_clip", "negwords", "glmcm")  # the first that a run has is deployed
 MODEL_FLAGS = ("backbone", "activation", "second_encoder", "device", "precision", "cache", "cache_gb")
+in_command = False  # and not in a host program, which wants no progress bars
 
 
 def before_imports(parse_args: Callable[[], object]) -> None:
@@ -28,6 +30,8 @@ def before_imports(parse_args: Callable[[], object]) -> None:
 
 
 def run(main: Callable[[], object]) -> None:
+    global in_command
+    in_command = True
     gc.freeze()  # searching torch's modules for garbage, at the start and the exit, takes 2 s
     gc.enable()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

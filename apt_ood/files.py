@@ -37,8 +37,10 @@ def is_ours(path: Path) -> bool:
     lines = ledger.read_text(errors="replace").splitlines() if ledger.exists() else []
     if entries := [line for line in lines if line.endswith(ending)]:
         return _sha256(path) + ending in entries
-    if path.suffix.lower() == ".txt":  # a list of build_aux.py
-        return is_ours(record := path.with_suffix(".inputs.json")) and json.dumps(record.name) not in "".join(lines)
+    if path.suffix.lower() == ".txt":  # a list of 0.1 is known by what was written beside it
+        is_split = path.stem in ("train", "calibration", "test", "names")
+        beside = [path.with_suffix(".inputs.json"), *[path.with_name("report.md")] * is_split]
+        return any(is_ours(each) and json.dumps(each.name) not in "".join(lines) for each in beside)
     with open(path, "rb") as file:
         start = file.read(200)
     return start.startswith(EARLY_TABLES) or bool(EARLY_PLOT.match(os.fsencode(path.name) + b" " + start))

@@ -12,6 +12,7 @@ import torch.distributed as distributed
 from torch import Tensor
 from tqdm import tqdm
 
+from apt_ood import cli
 from apt_ood.errors import InputError
 
 T = TypeVar("T")
@@ -50,8 +51,8 @@ def is_first() -> bool:
 
 
 def progress(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
-    """A bar in the first process, on a terminal only."""
-    return tqdm(items, disable=None if is_first() else True, **options)
+    """A bar in a command's first process, on a terminal only."""
+    return tqdm(items, disable=None if cli.in_command and is_first() else True, **options)
 
 
 def my_share(items: Sequence[T]) -> Sequence[T]:

@@ -33,6 +33,10 @@ LIBRARIES = ("torch", "numpy", "pillow")
 Stateful = torch.nn.Module | torch.optim.Optimizer
 
 
+class AnotherRun(InputError):
+    pass
+
+
 @dataclass
 class Run:
     """What prompt.pt holds: all that scoring needs, as tensors and plain values."""
@@ -49,6 +53,10 @@ class Run:
     open_set: dict[str, Any] = field(default_factory=dict)  # score -> OpenSet.state(), the default first
     second_encoder: str = "none"
     second_digest: str | None = None
+    train_paths: list[str] = field(default_factory=list)
+    train_labels: Tensor = field(default_factory=lambda: torch.empty(0))
+    train_embeddings: dict[str, Tensor] = field(default_factory=dict)  # by encoder, float16: for the nearest photo
+    left_out: dict[str, Tensor] = field(default_factory=dict)  # open_set.LeftOut of the default score
     rows_per_class: int = 1
     activation: str = "quickgelu"
     origin: dict[str, Any] = field(default_factory=dict)  # short digests of the code and of the folders trained on
@@ -133,7 +141,7 @@ def claim(
 
     def is_finished() -> bool:
         if (stored := started_settings(folder)) and (changes := differences(stored, settings, defaults)):
-            raise InputError(f"{folder} holds another run ({first_few(changes)}). Choose another --output.")
+            raise AnotherRun(f"{folder} holds another run ({first_few(changes)}). Choose another --output.")
         return (folder / PROMPT).exists() or (folder / DETECTOR).exists()
 
     def start() -> bool:

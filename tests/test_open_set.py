@@ -45,14 +45,16 @@ def log_distances(train, labels, x, ridge, scale):
     means = [train[labels == label].mean(axis=0) for label in range(labels.max() + 1)]
     scatter = sum(np.outer(row - means[label], row - means[label]) for row, label in zip(train, labels, strict=True))
     inverse = np.linalg.inv((scatter + ridge * np.eye(WIDTH)) / scale)
-    return [np.log((x - mean) @ inverse @ (x - mean) / (1 + 1 / sum(labels == c))) for c, mean in enumerate(means)]
+    return [
+        np.log((x - mean) @ inverse @ (x - mean) / (1 + 1 / sum(labels == c)) ** 0.6) for c, mean in enumerate(means)
+    ]
 
 
 @pytest.mark.parametrize("counts", [(2, 5, 1), (20, 3, 12)])
 def test_distances_equal_a_plain_loop_and_a_fit_without_the_photo(counts):
     x, labels, *_ = problem(counts)
     rows, new = torch.arange(counts[0] + counts[1]), unit(3)
-    model, left_out = gaussians.fit_gaussians(x["clip"], labels, rows, new[:0], 0.3)
+    model, left_out = gaussians.fit_gaussians(x["clip"], labels, rows, new[:0], 0.3, 0.6)
     train, labels, rank = x["clip"].double().numpy(), labels.numpy(), min(sum(counts) - 1, WIDTH)
     ridge, scale = 0.3 * train.var(axis=0).sum() * len(train) / rank, len(train) / rank
     np.testing.assert_allclose(
@@ -74,7 +76,7 @@ def test_the_score_equals_a_plain_loop_over_the_documented_formula():
     for row, (score, logits) in enumerate(zip(*detector(test), strict=True)):
         photo = open_set.select(test, [row])
         by_photos = sum(
-            weight * (0.8 * 3 / 4 * detector.background[key](photo[key]) - detector.near[key](photo[key]))[0]
+            weight * (0.8 * 2 / 3 * detector.background[key](photo[key]) - detector.near[key](photo[key]))[0]
             for weight, key in zip(detector.weights, ("clip a", "clip b"), strict=False)
         )
         clip = photo["clip"][0].double()
@@ -102,6 +104,13 @@ def test_names_count_only_if_they_tell_the_classes_apart(shots):
     shared, _ = open_set.fit(x, labels, {"clip": names["clip"][[0, 0, 0]]}, general)
     assert named.weights[-1] > 0.1 > 1e-4 > shared.weights[-1]
     assert torch.equal(shared(draw(labels))[1].argmax(dim=1), labels)
+
+
+def test_the_look_alike_estimate_follows_the_truth():
+    for noise, low, high in [(0.3, 0.95, 1), (10, 0, 0.2)]:
+        x, labels, names, general, _ = problem((20,) * 7, noise=noise)
+        ranks = open_set.look_alike_ranks(x, labels, names, general, None)
+        assert len(ranks) == 140 and low <= np.mean(ranks <= 0.05) <= high
 
 
 def test_copies_of_training_photos_change_nothing():
@@ -146,7 +155,7 @@ def test_a_sweep_can_skip_it(training, run, tmp_path, monkeypatch):
     assert torch.equal(context_of(tmp_path), context_of(run)) and Predictor(tmp_path).score == "glmcm"
 
 
-@pytest.mark.parametrize("study", ["peers", "ablation", "examples", "constants"])
+@pytest.mark.parametrize("study", domains.STUDIES)
 def test_the_preset_on_plain_class_folders(model, second, tmp_path, study, monkeypatch):
     monkeypatch.setattr(domains, "general_words", lambda: nouns()[::100])
     folders = [draw_classes(tmp_path / name, [f"{name}{n}" for n in range(5)], 7) for name in "ab"]
@@ -164,6 +173,9 @@ def test_the_preset_on_plain_class_folders(model, second, tmp_path, study, monke
         tmp_path / "out",
     )
     rows = read_csv(tmp_path / f"out/{study}.csv")
+    if study == "reports":
+        assert len(rows) == 6 and all(50 <= float(row["purity"]) <= 100 for row in rows)
+        return
     assert len(rows) == 6 * len({row["method"] for row in rows}) and max(float(row["auroc"]) for row in rows) > 90
     if study == "peers":
         train, test, _, (known, *_) = domains.read_domain(folders[0], 3)

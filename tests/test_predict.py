@@ -1,8 +1,16 @@
+import io
 import shutil
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import CLASSES, call, draw_classes, launch, read_csv, snapshot
+import torch
+import torch.nn.functional as F
+from helpers import CLASSES, ROOT, call, draw_classes, draw_photo, launch, read_csv, snapshot
 from PIL import Image
 
 import eval_glmcm
@@ -10,10 +18,10 @@ import predict
 from apt_ood import runs
 from apt_ood.data.folders import find_photos
 from apt_ood.errors import InputError
-from apt_ood.reports import plots
+from apt_ood.reports import plots, sorting
 from apt_ood.scoring import calibration
 from apt_ood.scoring.predictor import Predictor
-from tools import own_photos, show_regions
+from tools import show_regions
 
 
 @pytest.fixture
@@ -115,21 +123,81 @@ def test_the_region_picture_shows_alks_foreground(run, data, tmp_path, monkeypat
     assert masked == pytest.approx(0.2 * whole, rel=0.5)  # three quarters of the second row are dimmed
 
 
-def test_from_one_folder_to_a_calibrated_detector(data, model, tmp_path, capsys):
-    folder, output = draw_classes(tmp_path / "mine", [*CLASSES, "a, b 猫"], 16), tmp_path / "out"
-    shutil.copytree(folder / "cat", folder / "cat/copies")
-    before = snapshot(folder)
-    flags = [folder, "--aux", data / "aux", "--unknown", data / "far", *model, "--output", output]
-    call(own_photos, *flags, "--", "--epochs", 2)
-    parts = [set((output / f"{name}.txt").read_text().splitlines()) for name in ("train", "calibration", "test")]
-    assert [len(part) for part in parts] == [32, 19, 13] and len(set.union(*parts)) == 64
-    rows = read_csv(output / "verdicts.csv")
-    assert f"accepted: {sum(row['known'] == 'true' for row in rows[:13])} of 13" in capsys.readouterr().out
-    assert len(rows) == 18 and Predictor(output / "run").threshold is not None and snapshot(folder) == before
+def test_photos_come_in_any_form(own_run, data, tmp_path):
+    predictor, paths = Predictor(own_run), find_photos(data / "val")
+    expected, threshold = predictor.predict(data / "val"), predictor.calibrate(data / "val", 0.8)
+    assert [result.path for result in expected] == paths
+    images = [Image.open(path) for path in paths]
+    for given in (images, np.stack(images), (Path(path).read_bytes() for path in paths)):
+        assert [result.score for result in predictor.predict(given)] == [result.score for result in expected]
+    assert predictor.calibrate(map(np.asarray, images), 0.8) == threshold
 
-    finished = snapshot(output)
-    with pytest.raises(InputError, match="or split"):
-        call(own_photos, *flags, "--seed", 2)
-    assert snapshot(output) == finished
-    with pytest.raises(InputError, match="at least 19"):
-        call(own_photos, data / "train", *model, "--output", tmp_path / "few")
+    mixed = predictor.predict([b"no photo", np.zeros((9, 9, 3)), images[3], tmp_path / "absent.jpg"] * 9)
+    assert [(result.path, bool(result.error)) for result in mixed[32:35]] == [
+        (f"photo {n}", n < 35) for n in (33, 34, 35)
+    ]
+    assert (
+        "uint8" in mixed[1].error and mixed[34].score == pytest.approx(expected[3].score, abs=1e-3) and mixed[35].error
+    )
+
+    for result in predictor.predict(data / "train"):
+        assert result.nearest == result.path and sum(result.probabilities.values()) == pytest.approx(1)
+        assert max(result.probabilities, key=result.probabilities.get) == result.prediction
+
+
+def test_threads_may_share_a_predictor(run, data, tmp_path):
+    predictor, paths = Predictor(run, cache=tmp_path), find_photos(data) * 2
+    with ThreadPoolExecutor(8) as threads:
+        scores = [result.score for (result,) in threads.map(predictor.predict, paths)]
+    assert scores == pytest.approx([result.score for result in Predictor(run).predict(paths)], abs=1e-2)
+
+
+def test_a_host_program_is_left_as_it_was(run, data):
+    program = """import gc, signal, sys, warnings, torch, torchvision, PIL.Image
+PIL.Image.init()
+state = lambda: ([*warnings.filters], gc.isenabled(), gc.get_freeze_count(), signal.getsignal(2), {*PIL.Image.OPEN})
+before = state()
+from apt_ood import Predictor
+Predictor(sys.argv[1]).predict(sys.argv[2])
+assert state() == before"""
+    result = subprocess.run(
+        [sys.executable, "-c", program, run, data / "far"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_sorting_copies_and_never_replaces(own_run, data, tmp_path):
+    predictor, folder = Predictor(own_run), tmp_path / "sorted"
+    predictor.calibrate(data / "val", 0.8)
+    results, before = predictor.predict([data / "val", data / "near"]), snapshot(data)
+    first = next(result for result in results if result.known)
+    mine = draw_photo(folder / first.prediction / Path(first.path).name, "my own")
+    kept = mine.read_bytes()
+    for _ in range(2):
+        call(predict, own_run, data / "val", data / "near", "--sort", folder)
+    copies = {Path(path).read_bytes(): Path(path).relative_to(folder).parts for path in find_photos(folder)}
+    assert len(find_photos(folder)) == 1 + len(results) and mine.read_bytes() == kept and snapshot(data) == before
+    for result in results:
+        place = copies[Path(result.path).read_bytes()]
+        assert (place[0], len(place)) == ((result.prediction, 2) if result.known else ("unknown", 3))
+    names = ["../a", "Unknown", "a/b", "a:b", ".."]
+    assert list(sorting.folder_names(names).values()) == ["_a", "Unknown_", "a_b", "a_b_", "_"]
+
+
+@pytest.mark.parametrize("size", [30, 4000])
+def test_groups_are_the_kinds_of_photos(size):
+    torch.manual_seed(0)
+    kinds, labels = torch.randn(6, 64), torch.arange(size) % 3
+    known, unknown = (F.normalize(kinds[at + labels] + 0.4 * torch.randn(size, 64), dim=1) for at in (0, 3))
+    groups = sorting.group(unknown, sorting.group_radius(known, labels))
+    assert len(groups.unique()) == len(torch.stack([groups, labels]).unique(dim=1).T) == 3
+
+
+def test_long_and_chinese_titles_have_their_glyphs_and_fit(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(plots, "save", lambda figure, _: drawn.append(figure))
+    plots.regions([(np.zeros((32, 32, 3)), {"长袖衬衫 " * 6 + "and a very long name " * 3: np.ones(16)})], tmp_path)
+    with warnings.catch_warnings(action="error"):  # matplotlib warns of each missing glyph
+        drawn[0].savefig(io.BytesIO())
+    title = drawn[0].axes[0].title.get_window_extent()
+    assert drawn[0].bbox.contains(*title.min) and drawn[0].bbox.contains(*title.max)

@@ -13,10 +13,13 @@ import random
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from apt_ood import cli
 from apt_ood.errors import InputError, first_few
+
+STUDIES = ("peers", "ablation", "examples", "constants", "reports")
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -25,7 +28,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("domains", type=Path, nargs="+", metavar="DIR", help="a folder for each domain")
     add("--output", type=Path, required=True, metavar="OUT", help="folder for the tables and the cache")
     add("--shots", type=cli.positive_int, nargs="+", default=[16, 4], help="first photos of a class (default: 16 4)")
-    add("--study", choices=["peers", "ablation", "examples", "constants"], default="peers", help="see docs/open-set.md")
+    add("--study", choices=STUDIES, default="peers", help="see docs/open-set.md")
     cli.add_model_flags(parser)
     args = parser.parse_args(argv)
     args.cache = args.cache or args.output / "cache"
@@ -37,6 +40,7 @@ if __name__ == "__main__":
 
 import numpy as np
 import torch
+from sklearn.metrics.cluster import contingency_matrix
 from torch import Tensor
 
 from apt_ood import files, processes
@@ -45,19 +49,21 @@ from apt_ood.data.class_names import TEMPLATE, name_classes
 from apt_ood.data.features import Descriptors, FeatureSource, open_features
 from apt_ood.data.folders import Classes, all_photos, labelled_photos, set_names
 from apt_ood.data.lists import comparable
-from apt_ood.reports import tables
+from apt_ood.reports import sorting, tables
 from apt_ood.scoring import open_set, scores
+from apt_ood.scoring.calibration import approximate_threshold
 from apt_ood.scoring.gaussians import class_means, squared_distances
 from apt_ood.scoring.metrics import ood_metrics
-from apt_ood.scoring.open_set import Constants, OpenSet, clip_only, encode_names, select
+from apt_ood.scoring.open_set import Constants, OpenSet, clip_only, encode_names, joined, look_alike_ranks, select
 from apt_ood.scoring.vocabulary import general_words, word_features
 
 KNOWN_SHARE, SPLITS = 0.6, 3
 GRID = {
-    **{"ridge": (0.1, 1), "background": (0.6, 0.9), "photo_weight": (2.5, 10)},
+    **{"ridge": (0.1, 1), "inflation": (0.3, 1), "background": (0.6, 0.9), "photo_weight": (2.5, 10)},
     **{"meaningful": (1, 4), "offset_shots": (1, 16), "pull": (0.03, 0.3)},
 }
 FIGURES = ("fpr95", "auroc", "accuracy", "unrelated_fpr95")
+REPORT_FIGURES = ("accepted", "rejected", "estimate", "error", "purity", "in_largest_group", "groups_a_class")
 
 
 @dataclass
@@ -194,17 +200,36 @@ def study(name: str, with_second: bool) -> dict[str, Method]:
     return methods
 
 
+def task_of(domain: Domain, known: list[int], shots: int) -> Task:
+    x = join([select(domain.train[index], slice(shots)) for index in known])
+    labels = torch.arange(len(known), device=domain.general.device).repeat_interleave(shots)
+    examples = [own for index, own in enumerate(domain.train) if index not in known]
+    return Task(x, labels, select(domain.names, known), select(domain.codes, known), domain.general, examples)
+
+
+def check_reports(domain: Domain, known: list[int], shots: int) -> list[float]:
+    """REPORT_FIGURES: how far the own-photos report and --sort can be believed, with a cross-fitted threshold."""
+    task, unknown = task_of(domain, known, shots), [own for index, own in enumerate(domain.test) if index not in known]
+    detector, left_out = open_set.fit(task.x, task.labels, task.names, task.general)
+    threshold = approximate_threshold(left_out.scores.cpu().numpy(), cli.DEFAULT_ACCEPT)
+    accepted = detector(join([domain.test[index] for index in known]))[0] >= threshold
+    rejected = (detector(join(unknown))[0] < threshold).cpu().numpy()
+    estimate = np.mean(look_alike_ranks(task.x, task.labels, task.names, task.general, None) <= 1 - cli.DEFAULT_ACCEPT)
+
+    train, test = (joined(each, list(task.names)).cpu() for each in (task.x, join(unknown)))
+    groups = sorting.group(test, sorting.group_radius(train, task.labels.cpu())).numpy()
+    counts = contingency_matrix([index for index, own in enumerate(unknown) for _ in own["clip"]], groups)
+    shares = [accepted.float().mean().item(), rejected.mean(), estimate, abs(estimate - rejected.mean())]
+    shares += [counts.max(axis=axis).sum() / counts.sum() for axis in (0, 1)]
+    return [100 * share for share in shares] + [counts.shape[1] / counts.shape[0]]
+
+
 def measure(
     method: Method, domain: Domain, known: list[int], shots: int, unrelated: list[Descriptors], tested: slice
 ) -> list[float]:
     """FIGURES, with the unknown classes of `tested` as the look-alikes."""
     unknown = [index for index in range(len(domain.train)) if index not in known]
-    x = join([select(domain.train[index], slice(shots)) for index in known])
-    labels = torch.arange(len(known), device=domain.general.device).repeat_interleave(shots)
-    examples = [domain.train[index] for index in unknown]
-    detector = method(
-        Task(x, labels, select(domain.names, known), select(domain.codes, known), domain.general, examples)
-    )
+    detector = method(task_of(domain, known, shots))
 
     def scored(parts: Iterable[Descriptors]) -> np.ndarray:
         return torch.cat([detector(part)[0] for part in parts]).cpu().numpy()
@@ -251,11 +276,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     names, output = set_names(args.domains), args.output / f"{args.study}.csv"
     if args.study == "constants" and len(names) < 2:
         raise InputError("--study constants leaves a domain out, so it needs two or more.")
+    if args.study == "reports" and min(args.shots) < 2:
+        raise InputError("--study reports leaves photos out, so it needs --shots 2 or more.")
     files.prepare([output], args.domains, args.cache)
     listed = [read_domain(folder, max(args.shots)) for folder in args.domains]
     source = open_features(**cli.model_options(args))
     domains = [encode_domain(source, *each) for each in listed]
     splits = min(len(domain.splits) for domain in domains)
+    if args.study == "reports":
+        grid = product(args.shots, zip(names, domains, strict=True), range(splits))
+        checks = [[shots, name, at, *check_reports(own, own.splits[at], shots)] for shots, (name, own), at in grid]
+        files.write_csv(output, ["shots", "domain", "split", *REPORT_FIGURES], checks)
+        by_shots = {shots: zip(*(row[3:] for row in checks if row[0] == shots), strict=True) for shots in args.shots}
+        cells = [[str(shots), *map(tables.figure, columns)] for shots, columns in by_shots.items()]
+        print(tables.align([["Shots", *REPORT_FIGURES], *cells]), "Mean ± sample deviation of all splits.", sep="\n")
+        return
     tested = slice(1, None, 2) if args.study == "examples" else slice(None)
 
     results = {}

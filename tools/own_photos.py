@@ -3,16 +3,19 @@
     bash run_all.sh photos my_classes
     bash run_all.sh photos my_classes --aux other_things --unknown things_to_reject
 
-Flags after -- go to train_apt.py. The detector is OUT/run, for predict.py.
+Flags after -- go to train_apt.py. The detector is OUT/run, for predict.py; judge it by OUT/report.html. Change the
+photos and repeat the command to update it: the earlier detector is kept in OUT/earlier.
 """
 
 import argparse
-import random
+import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from apt_ood import cli
-from apt_ood.errors import InputError, first_few
+from apt_ood.errors import InputError, first_few, warn
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -20,10 +23,10 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("folder", type=Path, metavar="DIR", help="a folder with a folder of photos for each class")
     add("--output", type=Path, required=True, metavar="OUT", help="folder for the split, the run and the report")
-    add("--aux", type=Path, metavar="DIR", help="photos of other things, to train against")
+    add("--aux", type=Path, metavar="DIR", help="examples of unknowns, above all look-alikes")
     add("--unknown", type=Path, nargs="+", default=[], metavar="DIR", help="photos to be rejected, only to test on")
     add("--classnames", type=Path, metavar="FILE", help="lines of a class folder and its name")
-    add("--shots", type=cli.positive_int, default=16, help="training photos of a class, but at most half of them")
+    add("--shots", type=cli.positive_int, help="most training photos of a class (default: about half of them)")
     add("--accept", type=cli.fraction, default=cli.DEFAULT_ACCEPT, help="share of known photos to accept")
     add("--seed", type=cli.natural_int, default=1, help="of the split and the training")
     cli.add_model_flags(parser)
@@ -37,112 +40,117 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 if __name__ == "__main__":
     cli.before_imports(parse_args)
 
-import shlex
 
-import build_aux
 import train_apt
 from apt_ood import files, runs
+from apt_ood.curation import likeness
 from apt_ood.data import folders, photos
-from apt_ood.data.class_names import find_class_name_file, name_classes
-from apt_ood.data.folders import Classes
-from apt_ood.reports import tables
+from apt_ood.data.class_names import find_class_name_file, match_classes, name_classes
+from apt_ood.data.folders import Classes, all_photos
+from apt_ood.data.split import distinct_photos, split
+from apt_ood.reports.judging import write_judgement
 from apt_ood.scoring import calibration
-from apt_ood.scoring.predictor import Predictor
-from predict import COLUMNS, as_row
+from apt_ood.scoring.predictor import THRESHOLDS, Predictor
 
-VIEWS = 8
-LISTS, REPORTS = ("train.txt", "calibration.txt", "test.txt", "names.txt"), ("verdicts.csv", "report.md")
-
-
-def distinct_photos(classes: Classes) -> Classes:
-    """One of each set of identical files: a copy of a training photo must not end up among the held-out ones."""
-    first_seen: dict[str, tuple[str, str]] = {}
-    distinct: Classes = {label: [] for label in classes}
-    for label, paths in classes.items():
-        for path in paths:
-            first_label, first_path = first_seen.setdefault(photos.file_digest(path), (label, path))
-            if first_label != label:
-                raise InputError(f"{first_path} and {path} are one photo in two classes. Remove one.")
-            distinct[label] += [path] if path == first_path else []
-    return distinct
+VIEWS = 1  # the default score does not use the tuned prompt, so it is trained cheaply
+OUTPUTS = (
+    "train.txt",
+    "calibration.txt",
+    "test.txt",
+    "names.txt",
+    "aux.txt",
+    "tested.json",
+    "verdicts.csv",
+    "report.html",
+)
 
 
-def split(classes: Classes, shots: int, accept: float, seed: int) -> dict[str, Classes]:
-    """What is not trained on is halved at random, unless calibration needs more."""
-    if few := [label for label, paths in classes.items() if len(paths) < 2]:
-        raise InputError(f"the classes {first_few(few)} have one photo each, and need two or more. Add photos.")
-    generator = random.Random(seed)
-    train = {label: sorted(generator.sample(paths, min(shots, len(paths) // 2))) for label, paths in classes.items()}
-    held_out = [path for label, paths in classes.items() for path in paths if path not in train[label]]
-    calibration.rank(len(held_out), accept)
-    chosen = set(generator.sample(held_out, max(len(held_out) // 2, calibration.photos_needed(accept))))
-    parts = {"calibration": chosen, "test": set(held_out) - chosen}
-    return {"train": train} | {
-        name: {label: [path for path in paths if path in part] for label, paths in classes.items()}
-        for name, part in parts.items()
+def examples_of_unknowns(aux: Path, classes: Classes, names: list[str], others: list[str]) -> Classes:
+    """The user's labels are believed: only classes of a known name go, and copies of known and test photos."""
+    pool = folders.photos_by_class(aux)
+    same_name = match_classes(list(filter(None, pool)), list(classes), names)
+    copies = likeness.copies_among(all_photos(pool), all_photos(classes) + others)
+    kept = {
+        label: [path for path in paths if path not in copies] for label, paths in pool.items() if label not in same_name
     }
+    if dropped := [
+        *(f"the known class {label}" for label in same_name),
+        *(f"{one} (a copy of {two})" for one, two in copies.items()),
+    ]:
+        warn(f"left out of --aux: {first_few(dropped, 3)}.")
+    if not all_photos(kept):
+        raise InputError(f"nothing of --aux {aux} is left. Give other photos than the known and the --unknown ones.")
+    return kept
 
 
-def has_lines(path: Path, lines: list[str]) -> bool:
-    return path.is_file() and path.read_text("utf-8", "surrogateescape").split("\n")[:-1] == lines
+def earlier_runs(output: Path) -> list[Path]:
+    return sorted((path for path in output.glob("earlier/*") if path.name.isdigit()), key=lambda path: int(path.name))
 
 
-def share(name: str, outcomes: list[bool]) -> str:
-    percent = f" ({100 * sum(outcomes) / len(outcomes):.1f}%)" if outcomes else ""
-    return f"{name}: {sum(outcomes)} of {len(outcomes)}{percent}"
+def train(output: Path, flags: dict[str, Any]) -> Path:
+    """The run's folder. A detector that is in use stays in place until its successor is calibrated."""
+    with suppress(runs.AnotherRun):
+        train_apt.train_run(**flags | {"output": output / "run"})
+        return output / "run"
+    try:
+        train_apt.train_run(**flags | {"output": output / "next"})
+    except runs.AnotherRun:  # an update that was stopped, on photos that have changed again
+        set_aside(output / "next")
+        train_apt.train_run(**flags | {"output": output / "next"})
+    return output / "next"
 
 
-def measure(predictor: Predictor, test: Classes, unknown: dict[str, list[str]], folder: Path) -> list[str]:
-    names = dict(zip(predictor.run.labels, predictor.scorer.display_names, strict=True))
-    truth = [names[label] for label, paths in test.items() for _ in paths]
-    results = predictor.predict(folders.all_photos(test))
-    right = [result.prediction == name for result, name in zip(results, truth, strict=True)]
-    lines = [share("Known photos accepted", [bool(result.known) for result in results])]
-    lines.append(share("Known photos in the right class", right))
-    for name, paths in unknown.items():
-        rejected = predictor.predict(paths)
-        lines.append(share(f"Unknown photos rejected, {name}", [not result.known for result in rejected]))
-        results += rejected
-    if errors := [result.error for result in results if result.error]:
-        raise InputError(f"{first_few(errors)}. Replace or remove them.")
-    files.write_csv(folder / "verdicts.csv", COLUMNS, map(as_row, results))
-    return lines
+def set_aside(run: Path) -> None:
+    number = max((int(path.name) for path in earlier_runs(run.parent)), default=0) + 1
+    (run.parent / "earlier").mkdir(exist_ok=True)
+    run.rename(run.parent / "earlier" / str(number))
+
+
+def latest_earlier(output: Path, model: dict[str, Any]) -> Predictor | None:
+    for run in reversed(earlier_runs(output)):
+        if (run / THRESHOLDS).exists():
+            try:
+                return Predictor(run, **{name: model[name] for name in ("device", "precision", "cache", "cache_gb")})
+            except InputError as error:
+                warn(f"there is no comparison with {run}: {error}")
+    return None
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    flags = train_apt.parse_flags(args.train_flags)
+    flags, model, output = train_apt.parse_flags(args.train_flags), cli.model_options(args), args.output
+    if flags["prompt_only"]:
+        raise InputError("--prompt-only fits no detector. Use it with train_apt.py.")
     inputs = [args.folder, args.aux, *args.unknown, args.classnames, find_class_name_file(args.folder)]
-    files.keep_apart([args.cache, *(args.output / name for name in ("run", "aux.txt", *LISTS, *REPORTS))], inputs)
-    classes = folders.labelled_photos(args.folder)
+    files.keep_apart([output / name for name in ("run", "next", "earlier")], inputs)
+    files.prepare([output / name for name in OUTPUTS], inputs, args.cache)
+    classes, unknown = folders.labelled_photos(args.folder), folders.named_sets(args.unknown)
     names = name_classes(list(classes), args.folder, args.classnames)
-    unknown = folders.named_sets(args.unknown)
-    photos.check_photos(folders.all_photos(classes) + folders.all_photos(unknown), thorough=True)
-    parts = split(distinct_photos(classes), args.shots, args.accept, args.seed)
+    photos.check_photos(all_photos(classes) + all_photos(unknown), thorough=True)
+    aux = examples_of_unknowns(args.aux, classes, names, all_photos(unknown)) if args.aux else {}
 
-    run, model = args.output / "run", cli.model_options(args)
-    lists = {args.output / f"{name}.txt": folders.list_lines(part) for name, part in parts.items()}
-    lists[args.output / "names.txt"] = [f"{label}\t{name}" for label, name in zip(classes, names, strict=True)]
-    changed = [path for path, lines in lists.items() if not has_lines(path, lines)]
-    files.prepare([*changed, *(args.output / name for name in REPORTS)])
-    if changed and runs.started_settings(run):
-        raise InputError(f"{args.output} holds a run on other photos, names or split. Choose another --output.")
-    for path in changed:
-        files.write_lines(path, lists[path])
+    record, needed = output / "tested.json", calibration.photos_needed(args.accept)
+    tested = set(runs.read_record(record)["digests"] if record.exists() else ())
+    parts = split(distinct_photos(classes), args.seed, tested, args.shots, needed)
+    is_exact = len(all_photos(parts["calibration"])) >= needed
+    if not is_exact and sum(len(paths) > 1 for paths in parts["train"].values()) < 2:
+        raise InputError("a threshold needs two classes with two different training photos each. Add photos.")
+    tested |= set(map(photos.file_digest, all_photos(parts["test"])))
+    files.write_json(record, {"format": 1, "digests": sorted(tested)})
+    for name, part in (parts | {"aux": aux}).items():
+        files.write_lines(output / f"{name}.txt", folders.list_lines(part))
+    files.write_lines(output / "names.txt", (f"{label}\t{name}" for label, name in zip(classes, names, strict=True)))
 
-    aux, classnames = args.aux and args.output / "aux.txt", args.output / "names.txt"
-    if aux:
-        build_aux.build(args.aux, aux, args.folder, args.unknown, classnames=classnames, **model)
-    flags |= {"train": args.output / "train.txt", "aux": aux, "classnames": classnames, "output": run}
-    train_apt.train_run(**flags | model | {"seed": args.seed, "views": flags["views"] or VIEWS})
-
+    flags |= {"train": output / "train.txt", "aux": args.aux and output / "aux.txt", "classnames": output / "names.txt"}
+    run = train(output, flags | model | {"seed": args.seed, "views": flags["views"] or VIEWS})
     predictor = Predictor(run, **model)
-    predictor.calibrate(args.output / "calibration.txt", args.accept)
-    lines = ["Photos: " + ", ".join(f"{name} {sum(map(len, part.values()))}" for name, part in parts.items())]
-    lines += measure(predictor, parts["test"], unknown, args.output)
-    bullets = [f"- {tables.escape_markdown(line)}" for line in lines]
-    files.write_lines(args.output / "report.md", ["# Results", "", *bullets])
-    print(*lines, f"To judge new photos: python predict.py {shlex.quote(str(run))} PHOTO_OR_DIR", sep="\n")
+    held_out = output / "calibration.txt" if all_photos(parts["calibration"]) else []
+    predictor.calibrate(held_out, args.accept, cross_fit=not is_exact)
+    if run.name == "next":
+        set_aside(output / "run")
+        predictor.folder = run.rename(output / "run")
+    write_judgement(output, predictor, latest_earlier(output, model), parts, aux, unknown)
+    print(f"Open {output / 'report.html'}. For new photos: python predict.py {shlex.quote(str(output / 'run'))} PHOTOS")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ ACTIVATIONS: dict[str, tuple[Any, str, str]] = {  # the function, and oneDNN's n
 def uses_onednn(weight: Tensor) -> bool:
     """torch sends float32 products on x86 to MKL, which runs at half oneDNN's rate on AMD processors."""
     has_x86_vectors = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return weight.is_cpu and weight.dtype == torch.float32 and has_x86_vectors and torch.backends.mkldnn.is_available()
+    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return weight.is_cpu and weight.dtype == torch.float32 and has_x86_vectors and bool(is_on)
 
 
 class FrozenLinear:

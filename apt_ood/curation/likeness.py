@@ -1,6 +1,7 @@
 """How much each photo of a pool is like the test photos, and like the tested classes."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -18,6 +19,7 @@ from apt_ood.scoring.vocabulary import nouns, word_features
 
 # Saving a JPEG again can take CLIP's cosine down to 0.85, where different photos also are. So pixels decide.
 CANDIDATE_COSINE, CANDIDATES, THUMBNAIL = 0.8, 3, 16
+SAME_PICTURE = 0.99  # thumbnails' correlation; different photos of one hand or steel plate stay below it
 
 
 @dataclass
@@ -40,6 +42,21 @@ def thumbnail(path: str) -> np.ndarray:
 def pixel_correlation(path: str, other: str) -> float:
     one, two = thumbnail(path), thumbnail(other)
     return float(max((one * two).mean(), (one * two[:, ::-1]).mean()))
+
+
+def copies_among(paths: Sequence[str], others: Sequence[str]) -> dict[str, str]:
+    """Path -> the other photo of which it is a copy, even if scaled or saved again. A mere look-alike is none."""
+    digests = {photos.file_digest(other): other for other in others}
+    thumbnails, copies = np.stack([thumbnail(other).ravel() for other in others]), {}
+    for path in paths:
+        with suppress(photos.UnreadablePhoto):
+            correlations = thumbnails @ thumbnail(path).ravel() / THUMBNAIL**2
+            if correlations.max() > SAME_PICTURE:
+                copies[path] = others[correlations.argmax()]
+        if twin := digests.get(photos.file_digest(path)):
+            copies[path] = twin
+    thumbnail.cache_clear()
+    return copies
 
 
 def word_bank(backbone: Backbone, names: list[str], taken: set[str], pool_names: list[str]) -> Tensor:

@@ -100,14 +100,20 @@ def _decode(data: bytes, exif: bytes = b"") -> Image.Image:
     image.load()
     if exif:
         image.info["exif"] = exif
+    if is_deep_colour and np.asarray(image).max() < 64:
+        deep = to_8_bits(np.asarray(image).astype(np.uint16) << 8 | low_bytes(data))
+        image.paste(Image.fromarray(deep))
+    return as_shown(image)
+
+
+def as_shown(image: Image.Image) -> Image.Image:
+    image.load()  # which is when Pillow itself turns a TIFF
     turn = TURNS.get(orientation(image))
     if image.mode.startswith(("I", "F")):
         values, key = np.asarray(image), image.info.get("transparency")
         if image.mode == "I" and getattr(image, "tag_v2", {339: 2}).get(339, 1) in (1, (1,)):
             values = values.view(np.uint32)  # Pillow reads a TIFF of unsigned samples as signed
         image = Image.fromarray(np.where(values == key, np.uint8(255), to_8_bits(values)))
-    elif is_deep_colour and np.asarray(image).max() < 64:
-        image = Image.fromarray(to_8_bits(np.asarray(image).astype(np.uint16) << 8 | low_bytes(data)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image if image.mode == "RGB" else image.convert("RGB")

@@ -4,7 +4,7 @@ Threads read and decode the coming batches meanwhile; Pillow, hashlib and SQLite
 """
 
 import os
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -53,6 +53,9 @@ class Encoder:
     key: str  # of its weights and precision
     shapes: dict[str, tuple[int, ...]]  # of each output for one view
     encode: Callable[[Tensor], dict[str, Tensor]]
+
+    def entry(self, view: "_View", output: str) -> str:
+        return f"{view.key} {self.key} {output}"
 
 
 @dataclass
@@ -110,6 +113,7 @@ class FeatureSource:
             )
             ahead = deque(islice(started, BATCHES_AHEAD))
             stored: Future | None = None
+            recent: deque[dict[str, Tensor]] = deque(maxlen=BATCHES_AHEAD + 2)  # what those ahead found no trace of yet
             while ahead:
                 views, errors = [], {}
                 for path, task in ahead.popleft():
@@ -118,29 +122,41 @@ class FeatureSource:
                     except photos.UnreadablePhoto as error:
                         errors[path] = error
                 ahead.extend(islice(started, 1))
-                outputs, new = self._outputs(views, encoders)
-                self.encoded += sum(view.pixels is not None for view in views)
+                recent.append(new := {})
+                outputs = self._outputs(views, encoders, ChainMap(*reversed(recent)))
+                self.encoded += len({key.split(maxsplit=1)[0] for key in new})
                 if self.cache and new:
                     if stored:
                         stored.result()  # a slow disk holds the run back instead of filling its memory
                     stored = writer.submit(_store, self.cache, new)
                 yield as_batch(outputs, [view.path for view in views], errors)
 
-    def _outputs(self, views: list[_View], encoders: list[Encoder]) -> tuple[dict[str, Tensor], list[Any]]:
-        """Always through float16, so that a result does not depend on what was cached. Also what is new, with keys."""
-        outputs, new = {}, []
+    def _outputs(self, views: list[_View], encoders: list[Encoder], fresh: ChainMap[str, Tensor]) -> dict[str, Tensor]:
+        """Always through float16, so that no result depends on what was cached. `fresh` gains what is encoded."""
+        outputs = {}
         for encoder in encoders:
             hits = [index for index, view in enumerate(views) if encoder.shapes.keys() <= view.cached.keys()]
-            misses = sorted({*range(len(views))} - {*hits})
-            encoded = encoder.encode(self._to_device([views[index].pixels for index in misses])) if misses else {}
+            misses = {
+                index: view for index, view in enumerate(views) if not encoder.shapes.keys() <= view.cached.keys()
+            }
+            first = next(iter(encoder.shapes))
+            new = {view.key: view for view in misses.values() if encoder.entry(view, first) not in fresh}
+            encoded = encoder.encode(self._to_device([view.pixels for view in new.values()])) if new else {}
             for name, shape in encoder.shapes.items():
                 outputs[name] = torch.empty(len(views), *shape, device=self.backbone.device)
+                if new:
+                    fresh.update(
+                        zip((encoder.entry(view, name) for view in new.values()), encoded[name].half(), strict=True)
+                    )
                 if hits:
                     _fill(outputs[name], hits, self._to_device([views[index].cached[name] for index in hits]))
                 if misses:
-                    _fill(outputs[name], misses, values := encoded[name].half())
-                    new.append(([f"{encoder.key} {name} {views[index].key}" for index in misses], values))
-        return outputs, new
+                    _fill(
+                        outputs[name],
+                        list(misses),
+                        torch.stack([fresh[encoder.entry(view, name)] for view in misses.values()]),
+                    )
+        return outputs
 
     def shared_stream(self, batches: Iterable[Sequence[Request]], with_regions: bool) -> Iterator[Batch]:
         """Like stream(), but under torchrun each process encodes a share of every batch, and all get the whole."""
@@ -173,13 +189,13 @@ class FeatureSource:
 
     def _load(self, path: str, view_numbers: list[int], encoders: list[Encoder]) -> list[_View]:
         with photos.reading(path):
-            data = Path(path).read_bytes()
-        wanted = [(name, f"{each.key} {name}", shape) for each in encoders for name, shape in each.shapes.items()]
+            data = photos.file_bytes(path)
+        wanted = [(each, name, shape) for each in encoders for name, shape in each.shapes.items()]
         digest, views, image = photos.digest(data), [], None
         for number in view_numbers:
-            view = _View(path, f"{digest.hex()} {number}", {}, None)
-            for name, key, shape in wanted:
-                if self.cache and (values := self.cache.get(f"{key} {view.key}", shape)) is not None:
+            view = _View(path, f"{digest.hex()}/{number}", {}, None)
+            for encoder, name, shape in wanted:
+                if self.cache and (values := self.cache.get(encoder.entry(view, name), shape)) is not None:
                     view.cached[name] = values
             if len(view.cached) < len(wanted):
                 with photos.reading(path):
@@ -211,9 +227,9 @@ def _tasks(batch: Sequence[Request]) -> Iterator[tuple[str, list[int]]]:
             yield path, views[start : start + VIEWS_PER_TASK]
 
 
-def _store(cache: FeatureCache, new: list[tuple[list[str], Tensor]]) -> None:
+def _store(cache: FeatureCache, new: dict[str, Tensor]) -> None:
     """In the writer's thread, so that the step does not wait for the GPU."""
-    cache.put({key: row for keys, rows in new for key, row in zip(keys, rows.cpu().numpy(), strict=True)})
+    cache.put({key: values.cpu().numpy() for key, values in new.items()})
 
 
 def open_features(

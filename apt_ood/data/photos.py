@@ -1,6 +1,7 @@
 """Photo files -> the square uint8 views that the image encoder takes."""
 
 import hashlib
+import io
 import math
 import os
 import random
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -23,6 +25,32 @@ class UnreadablePhoto(InputError):
     pass
 
 
+class InMemory(str):
+    """Stands where a path does, for a photo that a program holds: encoded bytes, a PIL image or a uint8 RGB array."""
+
+    photo: Any
+
+    def __new__(cls, name: str, photo: Any) -> "InMemory":
+        named = super().__new__(cls, name)
+        named.photo = photo
+        return named
+
+
+def file_bytes(path: str) -> bytes:
+    if not isinstance(path, InMemory):
+        return Path(path).read_bytes()
+    if isinstance(photo := path.photo, bytes | bytearray | memoryview):
+        return bytes(photo)
+    if isinstance(photo, np.ndarray):
+        if photo.dtype != np.uint8 or photo.shape[2:] not in ((), (3,), (4,)) or photo.ndim < 2:
+            raise ValueError(f"it is {photo.dtype} {list(photo.shape)}: give uint8 [height, width, 3], in RGB")
+        photo = Image.fromarray(photo)
+    if not isinstance(photo, Image.Image):
+        raise ValueError(f"it is a {type(photo).__name__}: give a path, bytes, a PIL image or a uint8 array")
+    decoding.as_shown(photo).save(buffer := io.BytesIO(), "PPM")
+    return buffer.getvalue()
+
+
 @contextmanager
 def reading(path: str) -> Iterator[None]:
     """Turn whatever goes wrong with a photo into an error that names it."""
@@ -34,6 +62,8 @@ def reading(path: str) -> Iterator[None]:
 
 def looks_whole(path: str) -> bool:
     """Spares the commonest formats a decoding: a JPEG ends as it should, or a PNG's checksums hold."""
+    if isinstance(path, InMemory):
+        return False
     with suppress(Exception), open(path, "rb") as file:
         image = decoding.open_header(file)
         image.verify()
@@ -73,14 +103,14 @@ def digest(data: bytes) -> bytes:
 
 def file_digest(path: str) -> str:
     """Empty if the file cannot be opened, which whatever decodes it will report."""
-    with suppress(OSError):
-        return digest(Path(path).read_bytes()).hex()
+    with suppress(OSError, ValueError):
+        return digest(file_bytes(path)).hex()
     return ""
 
 
 def read(path: str) -> Image.Image:
     with reading(path):
-        return decoding.decode(Path(path).read_bytes())
+        return decoding.decode(file_bytes(path))
 
 
 def random_box(width: int, height: int, generator: random.Random) -> tuple[int, int, int, int]:

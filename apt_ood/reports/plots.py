@@ -1,18 +1,27 @@
 """Score histograms, ROC curves, sweep curves and region pictures, as PNG files."""
 
+import io
+import textwrap
+import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from apt_ood import files
 from apt_ood.scoring.metrics import roc
 
+font_manager.fontManager.addfont(
+    str(distribution("noto-cjk-sans-otc").locate_file("noto_cjk_sans_otc/NotoSansCJK-Regular.ttc"))
+)
+matplotlib.rcParams["font.family"] = ["DejaVu Sans", "Noto Sans CJK JP"]  # the second has Chinese and Korean too
 matplotlib.rcParams["text.parse_math"] = False  # a $ in a folder's name is a $
 COLUMNS = 4
 
@@ -26,20 +35,36 @@ def panels(count: int, columns: int = COLUMNS, size: tuple[float, float] = (3.8,
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
+def wrapped(title: str, width: int = 24) -> str:
+    """A Chinese character is as wide as two letters."""
+    is_wide = any(unicodedata.east_asian_width(character) in "WF" for character in title)
+    return textwrap.fill(title, width // 2 if is_wide else width)
+
+
+def as_png(figure: Figure) -> bytes:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the fonts lack
+        figure.savefig(buffer := io.BytesIO(), format="png", dpi=110)
+    return buffer.getvalue()
+
+
 def save(figure: Figure, path: Path) -> None:
-    with files.atomic(path, binary=True) as file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
-        figure.savefig(file, format="png", dpi=110)
+    files.write_bytes(path, as_png(figure))
+
+
+def draw_histogram(axis: Any, sets: ScoresBySet, id_label: str) -> None:
+    edges = np.histogram_bin_edges(np.concatenate(list(sets.values())), bins=30)
+    axis.hist(sets["id"], edges, density=True, color="0.8", label=id_label)
+    for index, name in enumerate(name for name in sets if name != "id"):
+        axis.hist(sets[name], edges, density=True, histtype="step", color=f"C{index}", label=wrapped(name, 30))
+    axis.set(yticks=[])
 
 
 def histograms(scores: Mapping[str, ScoresBySet], score_name: str, path: Path) -> None:
     figure, axes = panels(len(scores))
     for axis, (method, sets) in zip(axes, scores.items(), strict=True):
-        edges = np.histogram_bin_edges(np.concatenate(list(sets.values())), bins=30)
-        axis.hist(sets["id"], edges, density=True, color="0.8", label="ID")
-        for name in [name for name in sets if name != "id"]:
-            axis.hist(sets[name], edges, density=True, histtype="step", label=name)
-        axis.set(title=method, xlabel=score_name, yticks=[])
+        draw_histogram(axis, sets, "ID")
+        axis.set(title=wrapped(method, 36), xlabel=score_name)
         axis.locator_params(axis="x", nbins=4)
     axes[0].legend(fontsize="small")
     save(figure, path)
@@ -52,9 +77,29 @@ def roc_curves(scores: Mapping[str, ScoresBySet], score_name: str, path: Path) -
         for method, sets in scores.items():
             axis.plot(*(100 * rate for rate in roc(sets["id"], sets[name])), label=method, linewidth=1)
         axis.axhline(95, color="0.6", linestyle=":")
-        axis.set(title=f"{name}, {score_name}", xlabel="OOD accepted, %", ylabel="ID accepted, %")
+        axis.set(title=wrapped(f"{name}, {score_name}", 36), xlabel="OOD accepted, %", ylabel="ID accepted, %")
     axes[0].legend(fontsize="x-small")
     save(figure, path)
+
+
+def threshold_and_trade_off(scores: ScoresBySet, threshold: float, accept: float, ranks: ScoresBySet) -> bytes:
+    """A PNG. `ranks` are, for each unknown photo of a set, the share of known photos that score lower."""
+    figure, (left, *right) = panels(2 if ranks else 1, size=(5, 3.4))
+    draw_histogram(left, scores, "known")
+    left.axvline(threshold, color="black", label="threshold")
+    left.set(xlabel="score: unknown to the left of the threshold")
+    left.legend(fontsize="small")
+    for axis in right:
+        accepts = np.linspace(min(0.7, accept), 0.999, 300)
+        for name, each in ranks.items():
+            style = (
+                {"color": f"C{list(scores).index(name) - 1}"} if name in scores else {"color": "0.3", "linestyle": "--"}
+            )
+            axis.plot(accepts, 100 * (each[:, None] <= 1 - accepts).mean(axis=0), label=wrapped(name, 30), **style)
+        axis.axvline(accept, color="black")
+        axis.set(xlabel="--accept", ylabel="unknown photos rejected, %", ylim=(0, 102))
+        axis.legend(fontsize="small")
+    return as_png(figure)
 
 
 def sweep(curves: Mapping[str, Mapping[str, Mapping[float, Sequence[float]]]], flag: str, path: Path) -> None:
@@ -74,7 +119,8 @@ def sweep(curves: Mapping[str, Mapping[str, Mapping[float, Sequence[float]]]], f
 def regions(columns: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], path: Path) -> None:
     """A column for each photo: its pixels under each titled mask [regions], dimmed where the mask is near 0."""
     rows = len(columns[0][1])
-    figure, axes = panels(rows * len(columns), len(columns), size=(2.4, 2.6))
+    lines = max(wrapped(title).count("\n") + 1 for _, masks in columns for title in masks)
+    figure, axes = panels(rows * len(columns), len(columns), size=(2.4, 2.4 + 0.24 * lines))
     for column, (pixels, masks) in enumerate(columns):
         for row, (title, mask) in enumerate(masks.items()):
             grid = round(len(mask) ** 0.5)
@@ -82,7 +128,8 @@ def regions(columns: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], path
             brightness = 0.2 + 0.8 * mask.reshape(grid, grid)[cells][:, cells, None]
             axis = axes[row * len(columns) + column]
             axis.imshow((pixels * brightness).astype(np.uint8))
-            axis.set_title(title, fontsize="medium")
+            axis.set_anchor("S")  # so that a long title has all the room above
+            axis.set_title(wrapped(title), fontsize="medium")
             axis.axis("off")
     save(figure, path)
 

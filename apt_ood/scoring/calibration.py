@@ -25,3 +25,14 @@ def rank(count: int, accept: float) -> int:
 def threshold(scores: np.ndarray, accept: float) -> float:
     """A photo is known if its score is at least this."""
     return float(np.sort(scores)[rank(len(scores), accept) - 1])
+
+
+def approximate_threshold(scores: np.ndarray, accept: float) -> float:
+    """From training photos, each left out of the fit. Scores that are too few for a rank are taken as normal."""
+    if len(scores) >= photos_needed(accept):
+        return threshold(scores, accept)
+    if len(scores) < 3:
+        raise InputError("a threshold needs two classes with two different photos each, or more. Add photos.")
+    from scipy.stats import t  # slow to import
+
+    return float(scores.mean() - t.ppf(accept, len(scores) - 1) * scores.std(ddof=1) * math.sqrt(1 + 1 / len(scores)))

@@ -1,5 +1,7 @@
 """What train_apt.py fits beside the prompt, in closed form: the negative words and the open-set detector."""
 
+import math
+import os
 from collections.abc import Sequence, Set
 from typing import Any
 
@@ -11,6 +13,14 @@ from apt_ood.data.features import Descriptors, FeatureSource
 from apt_ood.scoring import negative_words, open_set
 from apt_ood.scoring.open_set import clip_only
 from apt_ood.scoring.vocabulary import general_words, word_features
+
+MOST_UNKNOWNS = 1000
+
+
+def examples_of_unknowns(source: FeatureSource, aux_paths: Sequence[str], known_digests: Set[str]) -> Descriptors:
+    spaced = aux_paths[:: max(1, math.ceil(len(aux_paths) / MOST_UNKNOWNS))]
+    unknown = [path for path in spaced if photos.file_digest(path) not in known_digests]
+    return source.descriptors(unknown, skip_unreadable=True)
 
 
 def fit_detectors(
@@ -24,10 +34,7 @@ def fit_detectors(
     """Entries of a Run. `paths` are in the order of their labels."""
     backbone, words = source.backbone, general_words(excluded_words)
     x, general = source.descriptors(paths), word_features(backbone, words, TEMPLATE)
-    known = set(map(photos.file_digest, paths))
-    examples = aux_paths[:: 1 + (len(aux_paths) - 1) // open_set.MOST_UNKNOWNS or 1]
-    examples = [path for path in examples if photos.file_digest(path) not in known]
-    unknowns = source.descriptors(examples, skip_unreadable=True)
+    unknowns = examples_of_unknowns(source, aux_paths, set(map(photos.file_digest, paths)))
 
     labels = labels.to(backbone.device)
     fits = {"openset": open_set.fit(x, labels, names, general, unknowns)} if source.second else {}
@@ -36,6 +43,10 @@ def fit_detectors(
     return {
         "negative_words": negative_words.fit(backbone, words, names["clip"], shots),
         "open_set": {score: detector.state() for score, (detector, _) in fits.items()},
+        "left_out": {name: values.cpu() for name, values in vars(next(iter(fits.values()))[1]).items()},
+        "train_paths": list(map(os.path.abspath, paths)),
+        "train_labels": labels.cpu(),
+        "train_embeddings": {encoder: x[encoder].half().cpu() for encoder in names},
         "second_encoder": source.second_name,
         "second_digest": source.second and source.second.digest,
     }

@@ -28,7 +28,7 @@ class Gaussians:
     axes: Tensor  # [at most photos, width]: the directions in which classes vary, the longer the more they do
     gain: float
     centres: Tensor  # [centres, width], whitened
-    inflation: Tensor  # [centres]: 1 + 1 / photos, as the mean of a few photos is itself uncertain
+    inflation: Tensor  # [centres]: the mean of a few photos is itself uncertain, so distances to it count for less
 
     def __call__(self, x: Tensor) -> Tensor:
         """Log squared Mahalanobis distances [photos, centres]."""
@@ -36,16 +36,18 @@ class Gaussians:
         return (distances / self.inflation).clamp(min=NEAREST).log()
 
 
-def fit_gaussians(x: Tensor, labels: Tensor, rows: Tensor, extra: Tensor, ridge: float) -> tuple[Gaussians, Tensor]:
+def fit_gaussians(
+    x: Tensor, labels: Tensor, rows: Tensor, extra: Tensor, ridge: float, power: float
+) -> tuple[Gaussians, Tensor]:
     """A centre for each class, then for each `extra` photo. Also the results for x[rows], each left out of the fit.
 
-    `ridge` counts in mean non-zero eigenvalues of all photos' scatter.
+    `ridge` counts in mean non-zero eigenvalues of all photos' scatter. The inflation is (1 + 1 / photos) ** power.
     """
     origin = x.double().mean(dim=0)
     x, rank = x - origin, min(len(x) - 1, x.shape[1])
     centres = torch.cat([class_means(x, labels), extra - origin])
     counts = F.pad(labels.bincount(), (0, len(extra)), value=1).double()
-    residuals, inflation = x - centres[labels], 1 + 1 / counts
+    residuals, inflation = x - centres[labels], (1 + 1 / counts) ** power
     ridge *= max(float(x.square().sum()), 1e-6) / rank
     scale = len(x) / rank  # keeps distances near 1, however many photos there are
 
@@ -62,6 +64,7 @@ def fit_gaussians(x: Tensor, labels: Tensor, rows: Tensor, extra: Tensor, ridge:
     growth = (counts / (counts - 1))[labels[rows], None]
     along = (residuals * x).sum(dim=1, keepdim=True) - residuals @ centres.T
     distances = squared_distances(x, centres) + along**2 / (scale / growth - residuals.square().sum(1, keepdim=True))
-    distances = torch.where(F.one_hot(labels[rows], len(centres)).bool(), distances * growth, distances / inflation)
+    own = F.one_hot(labels[rows], len(centres)).bool()
+    distances = torch.where(own, distances * growth ** (2 - power), distances / inflation)
     model = Gaussians(origin.float(), axes.float(), gain, centres.float(), inflation.float())
     return model, distances.clamp(min=NEAREST).log().float()

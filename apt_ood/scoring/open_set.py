@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,14 +16,15 @@ from apt_ood.scoring.gaussians import Gaussians, class_means, fit_gaussians
 
 LOGIT_SCALE = 100.0
 PHOTO_SPREAD, WORD_SPREAD = 0.15, 1.5  # usual deviations within a class: the units in which weights are pulled
-MOST_LEFT_OUT, MOST_UNKNOWNS, CHUNK = 2000, 1000, 256
+MOST_LEFT_OUT, CHUNK, CLASS_FOLDS = 2000, 256, 6
 
 
 @dataclass(frozen=True)
 class Constants:
     """`run_all.sh domains --study constants` chooses each again, leaving one domain out."""
 
-    ridge: float = 0.3
+    ridge: float = 0.3  # this and the next: see fit_gaussians()
+    inflation: float = 0.6
     background: float = 0.8  # how far a class's distance is taken relative to the distance from all training photos
     photo_weight: float = 5.0  # of the log distances together, against 1 for a logit, before fitting
     meaningful: float = 2.0  # names are fully trusted once they favour their own photos by this many logits
@@ -32,6 +34,11 @@ class Constants:
 
 def select(descriptors: Descriptors, rows: Any) -> Descriptors:
     return {name: values[rows] for name, values in descriptors.items()}
+
+
+def joined(descriptors: Descriptors, encoders: Sequence[str]) -> Tensor:
+    """These encoders' embeddings side by side, as one unit vector."""
+    return torch.cat([descriptors[encoder] for encoder in encoders], dim=1).float() / len(encoders) ** 0.5
 
 
 def clip_only(descriptors: Descriptors) -> Descriptors:
@@ -70,17 +77,17 @@ def fit_words(
     total = reduce(torch.add, (odds(part)[1].sum(dim=0) for part in parts))
     rivals = torch.cat([(logits - (total - own).log1p_().float()).logsumexp(dim=1) for logits, own in map(odds, parts)])
 
-    joined = LOGIT_SCALE / len(names) * torch.cat([x[encoder] for encoder in names], dim=1)
+    photos = LOGIT_SCALE / len(names) * torch.cat([x[encoder] for encoder in names], dim=1)
     text, rivals = torch.cat(list(names.values()), dim=1), rivals / len(names)
-    own = (joined * text[labels]).sum(dim=1) - rivals
+    own = (photos * text[labels]).sum(dim=1) - rivals
     level = own.mean()
     leads = class_means(own[:, None] - level, labels)[:, 0] * counts
     offsets = level + leads / (counts + offset_shots) / 2
     own_offsets = level + (leads[labels] - (own - level)) / (counts[labels] - 1 + offset_shots) / 2
-    left_out = joined[rows] @ text.T - rivals[rows, None] - offsets
+    left_out = photos[rows] @ text.T - rivals[rows, None] - offsets
     left_out.scatter_(1, labels[rows, None], (own - own_offsets)[rows, None])
 
-    table = class_means(joined, labels) @ text.T  # codes, or one name for all, favour no class's photos
+    table = class_means(photos, labels) @ text.T  # codes, or one name for all, favour no class's photos
     lift = (table.diagonal().mean() - table.mean()) * len(table) / (len(table) - 1)
     return Words(names, general, -total.log1p().float(), offsets), left_out, float(lift)
 
@@ -175,24 +182,43 @@ def fit(
     rows = (counts[labels] > 1).nonzero()[:, 0]
     rows = rows[:: len(rows) // MOST_LEFT_OUT + 1]
 
-    maturity = len(labels) / (len(labels) + len(counts))  # shots / (shots + 1): photos count for half at 1 shot
-    near, background, terms, share = {}, {}, [], constants.background * maturity
+    shots, shape = len(labels) / len(counts), (constants.ridge, constants.inflation)
+    near, background, terms, share = {}, {}, [], constants.background * (shots - 1) / shots
     for key in [key for key in x if key != "clip"]:  # that one is a projection of "clip last"
         extra = unknowns[key] if unknowns else x[key][:0]
-        near[key], to_classes = fit_gaussians(x[key], labels, rows, extra, constants.ridge)
-        background[key], to_all = fit_gaussians(x[key], torch.zeros_like(labels), rows, extra[:0], constants.ridge)
+        near[key], to_classes = fit_gaussians(x[key], labels, rows, extra, *shape)
+        background[key], to_all = fit_gaussians(x[key], torch.zeros_like(labels), rows, extra[:0], *shape)
         terms.append(share * to_all - to_classes)
     likeness = torch.stack(terms, dim=-1)
     words, by_words, lift = fit_words(x, labels, rows, names, general, constants.offset_shots)
 
     trust = min(1, max(0, lift / constants.meaningful))
-    weights = likeness.new_tensor([constants.photo_weight * maturity / len(terms)] * len(terms) + [trust])
+    weights = likeness.new_tensor([constants.photo_weight * shots / (shots + 1) / len(terms)] * len(terms) + [trust])
     if len(rows):
         evidence = torch.cat([likeness[:, : len(counts)], by_words[..., None]], dim=-1)
         weights = fit_weights(evidence, labels[rows], weights, constants.pull)
     detector = OpenSet(near, background, share, words, weights)
     scores, logits = detector.decide(likeness, by_words)
     return detector, LeftOut(kept[rows], scores, logits.argmax(dim=1))
+
+
+def look_alike_ranks(
+    x: Descriptors, labels: Tensor, names: Descriptors, general: Tensor, unknowns: Descriptors | None
+) -> np.ndarray:
+    """Treat each class in turn as unknown: for each of its photos, the share of known photos that score lower.
+
+    A threshold that accepts the share a of known photos rejects those of rank 1 - a or less.
+    """
+    classes, ranks = torch.arange(len(names["clip"]), device=labels.device), [np.empty(0)]
+    for fold in range(min(len(classes), CLASS_FOLDS) if len(classes) > 2 else 0):  # two must stay
+        stays = classes % CLASS_FOLDS != fold
+        rows, held = stays[labels], (~stays[labels]).nonzero()[:, 0]
+        renumbered = stays.cumsum(dim=0)[labels[rows]] - 1
+        detector, known = fit(select(x, rows), renumbered, select(names, stays), general, unknowns)
+        if len(known.scores):
+            scores, _ = detector(select(x, held[:: len(held) // CHUNK + 1]))
+            ranks.append((known.scores < scores[:, None]).float().mean(dim=1).cpu().numpy())
+    return np.concatenate(ranks)
 
 
 def encode_names(source: FeatureSource, class_names: Sequence[str]) -> Descriptors:

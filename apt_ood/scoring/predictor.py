@@ -2,39 +2,63 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from apt_ood import files, runs
-from apt_ood.cli import DEFAULT_ACCEPT
+from apt_ood.cli import DEFAULT_ACCEPT, DEFAULT_SCORES
 from apt_ood.data import folders, photos
 from apt_ood.data.class_names import match_classes
-from apt_ood.data.folders import all_photos
+from apt_ood.data.features import Batch
+from apt_ood.data.folders import Classes, all_photos
 from apt_ood.data.lists import UNLABELLED
 from apt_ood.errors import InputError, first_few
 from apt_ood.scoring import calibration
+from apt_ood.scoring.open_set import joined
 from apt_ood.scoring.scorer import NOT_FINITE, from_run, open_for
 
 THRESHOLDS, THRESHOLDS_FORMAT = "thresholds.json", 1
 MOST_SURPRISE = 0.25  # share of unlabelled calibration photos, beyond the promised, that the old threshold may reject
+VERDICT_COLUMNS = ["path", "prediction", "score", "known", "error"]
+WRITING = threading.Lock()
 
-Paths = str | Path | Iterable[str | Path]
+Photo = (
+    str | os.PathLike | bytes | bytearray | memoryview | Image.Image | np.ndarray
+)  # a path may be a folder or a list
+Photos = Photo | Iterable[Photo]
 
 
 @dataclass
 class Prediction:
-    path: str
+    path: str  # or "photo 3", for the third given if it was not a file
     prediction: str | None = None  # the likeliest class, even of an unknown photo
     score: float | None = None
     known: bool | None = None  # None without a threshold
     error: str | None = None  # why the photo could not be read
+    probabilities: dict[str, float] = field(default_factory=dict)  # of each class, if it is of one at all
+    nearest: str | None = None  # the most similar training photo, where it lay when the run was trained
+    embedding: np.ndarray | None = field(default=None, repr=False, compare=False)  # unit; CLIP's part comes first
+
+
+def as_sets(given: Photos) -> Iterator[tuple[str, Classes]]:
+    """Each folder, list or single photo, with its photos by class."""
+    is_one = isinstance(given, Photo) and getattr(given, "ndim", 0) != 4  # a stack of arrays is several
+    for number, each in enumerate([given] if is_one else given, start=1):  # type: ignore[arg-type]
+        name = os.fspath(each) if isinstance(each, str | os.PathLike) else photos.InMemory(f"photo {number}", each)
+        is_set = not isinstance(name, photos.InMemory) and os.path.exists(name) and folders.is_set(Path(name))
+        yield name, folders.photos_by_class(Path(name)) if is_set else {UNLABELLED: [name]}
 
 
 class Predictor:
+    """Threads may share one."""
+
     def __init__(
         self,
         run: str | Path,
@@ -50,52 +74,69 @@ class Predictor:
         self.folder = runs.folder_of(Path(run))
         self.run = runs.read_run(self.folder)
         self.prompt_digest = hashlib.sha256((self.folder / runs.PROMPT).read_bytes()).hexdigest()
-        options = {"device": device, "precision": precision, "cache": cache and Path(cache), "cache_gb": cache_gb}
-        second_encoder = second_encoder if score in (None, "openset") else "none"
-        self.source = open_for(
-            [self.run], backbone=backbone, activation=activation, second_encoder=second_encoder, **options
-        )
+        model = {"backbone": backbone, "activation": activation, "device": device, "precision": precision}
+        model["second_encoder"] = second_encoder if score in (None, "openset") else "none"
+        self.source = open_for([self.run], cache=cache and Path(cache), cache_gb=cache_gb, **model)
         self.scorer = from_run(self.source, self.run, str(run))
-        self.score = score or next(iter(self.scorer.open_set), "negwords" if self.run.negative_words else "glmcm")
+        self.score = score or next(name for name in DEFAULT_SCORES if name in self.scorer.score_names)
         if self.score not in self.scorer.score_names:
             available = dict.fromkeys([*self.scorer.score_names, *self.run.open_set])
             raise InputError(f"--score {self.score} cannot be had here. This run has {', '.join(available)}.")
-        self.scorer.score_names = [self.score]
-        self.threshold: float | None = self._stored_thresholds().get(self.score, {}).get("threshold")
+        self.scorer.score_names, self.is_open_set = [self.score], self.score in self.scorer.open_set
+        self.threshold: float | None = self.stored_thresholds().get(self.score, {}).get("threshold")
+        self.encoders = ["clip", "siglip"] if self.score == "openset" else ["clip"]
+        stored, place = self.run.train_embeddings, self.source.backbone.device
+        self.train_embeddings = joined(stored, self.encoders).to(place) if stored else None
 
-    def _stored_thresholds(self) -> dict[str, Any]:
+    def stored_thresholds(self) -> dict[str, Any]:
         """By score. Thresholds of another prompt mean nothing for this one."""
-        path = self.folder / THRESHOLDS
-        if not path.exists():
+        if not (self.folder / THRESHOLDS).exists():
             return {}
-        stored = runs.read_record(path)
+        stored = runs.read_record(self.folder / THRESHOLDS)
         return stored["scores"] if stored["prompt_sha256"] == self.prompt_digest else {}
 
-    def predict(self, paths: Paths) -> list[Prediction]:
-        """One result for each photo file, in order. A photo that cannot be read gets an `error`."""
-        names = as_strings(paths)
-        results: dict[str, Prediction] = {}
-        is_open_set = self.score in self.scorer.open_set
-        for batch in self.source.centre_views(names, "photos", with_regions=not is_open_set, describe=is_open_set):
-            results |= {path: Prediction(path, error=str(error)) for path, error in batch.errors.items()}
-            if not batch.paths:
-                continue
-            scores, logits = self.scorer(batch)[self.score]
-            if not scores.isfinite().all():
-                raise InputError(NOT_FINITE)
-            for path, score, best in zip(batch.paths, scores.tolist(), logits.argmax(dim=1).tolist(), strict=True):
-                known = None if self.threshold is None else score >= self.threshold
-                results[path] = Prediction(path, self.scorer.display_names[best], score, known)
-        return [results[path] for path in names]
+    def _judge(self, batch: Batch) -> Iterator[Prediction]:
+        (scores, logits), embeddings = self.scorer(batch)[self.score], joined(batch.descriptors, self.encoders)
+        if not scores.isfinite().all():
+            raise InputError(NOT_FINITE)
+        names, nearest = self.scorer.display_names, [None] * len(scores)
+        if self.train_embeddings is not None:
+            nearest = [
+                self.run.train_paths[row] for row in (embeddings @ self.train_embeddings.T).argmax(dim=1).tolist()
+            ]
+        columns = batch.paths, scores.tolist(), logits.softmax(dim=1).tolist(), nearest, embeddings.cpu().numpy()
+        for path, score, shares, neighbour, embedding in zip(*columns, strict=True):
+            known, by_class = (
+                None if self.threshold is None else score >= self.threshold,
+                dict(zip(names, shares, strict=True)),
+            )
+            yield Prediction(str(path), names[np.argmax(shares)], score, known, None, by_class, neighbour, embedding)
 
-    def _held_out(self, sources: Paths) -> dict[str, bool]:
+    def stream(self, paths: Photos) -> Iterator[Prediction]:
+        """As predict(), without holding all the results."""
+        return self._stream([path for _, classes in as_sets(paths) for path in all_photos(classes)])
+
+    def _stream(self, paths: list[str]) -> Iterator[Prediction]:
+        waiting = deque(paths)
+        for batch in self.source.centre_views(paths, "photos", not self.is_open_set, describe=self.is_open_set):
+            results = deque(self._judge(batch) if batch.paths else ())
+            while waiting and (results or waiting[0] in batch.errors):
+                path = waiting.popleft()
+                yield (
+                    Prediction(str(path), error=str(batch.errors[path])) if path in batch.errors else results.popleft()
+                )
+
+    def predict(self, paths: Photos) -> list[Prediction]:
+        """A result for each photo, in order. One that cannot be read gets an `error`."""
+        return list(self.stream(paths))
+
+    def _held_out(self, given: Photos) -> dict[str, bool]:
         """Path -> whether a folder or list calls it a known class. One that calls it another class is refused."""
         vouched: dict[str, bool] = {}
-        for source in map(Path, as_strings(sources)):
-            classes = folders.photos_by_class(source) if folders.is_set(source) else {UNLABELLED: [str(source)]}
+        for source, classes in as_sets(given):
             named = {label: paths for label, paths in classes.items() if label and paths}
-            if source.is_file() and len(named) == 1 and Path(all_photos(named)[0]).parent.name in named:
-                classes, named = {UNLABELLED: all_photos(classes)}, {}  # a list of one folder's photos names no class
+            if len(named) == 1 and os.path.isfile(source) and Path(all_photos(named)[0]).parent.name in named:
+                named = {}  # a list of one folder's photos names no class
             known = match_classes(list(named), self.run.labels, self.run.class_names)
             if others := [label for label in named if label not in known]:
                 raise InputError(
@@ -107,38 +148,55 @@ class Predictor:
         known = match_classes(list(set(parents.values())), self.run.labels, self.run.class_names)
         return {path: is_named or parents[path] in known for path, is_named in vouched.items()}
 
-    def calibrate(self, paths: Paths, accept: float = DEFAULT_ACCEPT) -> float:
-        """Set and store the threshold that accepts the share `accept` of photos like these held-out ID photos."""
+    def calibrate(self, paths: Photos, accept: float = DEFAULT_ACCEPT, cross_fit: bool = False) -> float:
+        """Set and store the threshold that accepts the share `accept` of photos like these held-out known photos.
+
+        With `cross_fit`, the training photos count too, each scored as if it were left out. That is approximate.
+        """
         if not 0 < accept < 1:
             raise InputError(f"--accept {accept} must lie between 0 and 1, such as 0.95.")
         if not os.access(self.folder, os.W_OK):
             raise InputError(f"{self.folder} is read-only, so it cannot store a threshold. Calibrate a copy of it.")
-        names = self._held_out(paths)
-        photos.check_photos(names)
-        distinct = {photos.file_digest(path): path for path in names}  # a copy is no new evidence
+        if cross_fit and self.score != next(iter(self.run.open_set), None):
+            raise InputError("only the default open-set score can be cross-fitted. Add held-out photos.")
+        vouched = self._held_out(paths)
+        photos.check_photos(vouched)
+        distinct = {photos.file_digest(path): path for path in vouched}  # a copy is no new evidence
         if seen := [distinct[digest] for digest in self.run.train_digests if digest in distinct]:
             raise InputError(
                 f"{len(seen)} calibration photos were trained on, which would set the threshold too high: "
                 f"{first_few(seen, 3)}. Use other photos."
             )
-        calibration.rank(len(distinct), accept)
-        results = self.predict(distinct.values())
+        if not cross_fit:
+            calibration.rank(len(distinct), accept)
+        results = list(map(brief, self._stream(list(distinct.values()))))
         if errors := [result.error for result in results if result.error]:
             raise InputError(f"{first_few(errors)}. Calibrate without them.")
-        threshold = calibration.threshold(np.array([result.score for result in results]), accept)
-        scores = self._stored_thresholds()
-        rejected = sum(result.known is False and not names[result.path] for result in results)
-        if self.score in scores and rejected > (1 - scores[self.score]["accept"] + MOST_SURPRISE) * len(results):
+        stored = self.stored_thresholds()
+        rejected = sum(result.known is False and not vouched[result.path] for result in results)
+        if self.score in stored and rejected > (1 - stored[self.score]["accept"] + MOST_SURPRISE) * len(results):
             raise InputError(
                 f"the stored threshold calls {rejected} of these {len(results)} photos unknown, so it stays. "
                 "If they are all of known classes, put them in class folders."
             )
-        scores[self.score] = {"threshold": threshold, "accept": accept, "photos": len(distinct)}
-        stored = {"format": THRESHOLDS_FORMAT, "prompt_sha256": self.prompt_digest, "scores": scores}
-        files.write_json(self.folder / THRESHOLDS, stored, in_run=True)
-        self.threshold = threshold
+
+        scores = np.array(
+            [result.score for result in results] + (self.run.left_out["scores"].tolist() if cross_fit else [])
+        )
+        threshold = (calibration.approximate_threshold if cross_fit else calibration.threshold)(scores, accept)
+        stored[self.score] = {"threshold": threshold, "accept": accept, "photos": len(scores), "approximate": cross_fit}
+        record = {"format": THRESHOLDS_FORMAT, "prompt_sha256": self.prompt_digest, "scores": stored}
+        with WRITING:
+            files.write_json(self.folder / THRESHOLDS, record, in_run=True)
+            self.threshold = threshold
         return threshold
 
 
-def as_strings(paths: Paths) -> list[str]:
-    return [str(paths)] if isinstance(paths, str | Path) else [str(path) for path in paths]
+def brief(result: Prediction) -> Prediction:
+    """Without what would fill the memory over many photos and classes."""
+    return replace(result, probabilities={}, embedding=result.embedding if result.known is False else None)
+
+
+def as_row(result: Prediction) -> list[object]:
+    known = "" if result.known is None else str(result.known).lower()
+    return [result.path, result.prediction or "", result.score, known, result.error or ""]
