@@ -70,11 +70,9 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-import torch
-
 import build_aux
 import train_apt
-from apt_ood import files
+from apt_ood import files, processes
 from apt_ood.curation.sources import WNID_LISTS, locate_classes, missing_classes, read_class_list
 from apt_ood.data import folders, photos
 from apt_ood.data.class_names import class_indices, name_classes
@@ -230,7 +228,7 @@ def score_and_report(args: argparse.Namespace, task: Task, jobs: list[Job], out:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     preset = PRESETS[args.preset]
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    gpus = processes.devices()[1:] if not args.device and processes.default_device() == "cuda" else []
     devices = [str(pick_device(name)) for name in args.devices or ([args.device] if args.device else gpus or ["cpu"])]
     args.device = devices[0]
     inputs = [args.data, args.imagenet21k, args.train, args.id, *args.ood, *args.hard, args.aux, args.aux_source]

@@ -68,6 +68,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     files.prepare([*filter(None, [args.output, args.export]), *pictures], inputs, args.cache)
     if paths or args.calibrate:
         predictor = Predictor(args.run, args.score, **model)
+        calibrated = predictor.stored_thresholds().get(predictor.score, {}).get("precision", args.precision)
+        if args.precision not in (None, calibrated) and not args.calibrate:
+            warn(f"the threshold was set in {calibrated}, so verdicts near it may differ in {args.precision}.")
     if args.calibrate:
         accept = cli.DEFAULT_ACCEPT if args.accept is None else args.accept
         threshold = predictor.calibrate(args.calibrate, accept)

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from apt_ood import cli
-from apt_ood.cli import DEFAULT_SCORES
 from apt_ood.errors import InputError
 
 
@@ -32,6 +31,7 @@ import numpy as np
 from apt_ood import files
 from apt_ood.reports import plots, tables
 
+DEFAULT_SCORES = ("openset", "openset_clip", "negwords", "glmcm")  # predict.py uses the first that a run has
 OUTPUTS = ("report.md", "report.csv", "report.tex", "histograms.png", "roc.png")
 
 

@@ -188,7 +188,7 @@ def train_run(**flags: Any) -> None:
     learner = method.prompt(backbone.text, data.names, **options, class_chunk=args.class_chunk, seed=args.seed)
 
     flags, code = runs.plain_flags(vars(args), MACHINE_FLAGS), runs.code_digest(*SCRIPTS, *LIBRARY)
-    identity: dict[str, Any] = {"flags": flags, "code": code}
+    identity: dict[str, Any] = {"flags": flags, "code": code, "precision": backbone.precision.name}
     identity |= {"backbone_weights": backbone.digest, "activation": backbone.activation}
     identity |= {"excluded_words": sorted(excluded_words), **data.identity(schedule.aux_drawn(args.epochs))}
     identity["second_encoder"] = not args.prompt_only and source.second_name != "none"
@@ -197,7 +197,7 @@ def train_run(**flags: Any) -> None:
         if not is_open:
             return
         counts = f"{n_classes} classes, {len(data.paths)} ID and {len(data.aux_paths)} auxiliary photos"
-        print(f"{args.output}: {counts}, on {backbone.device}")
+        print(f"{args.output}: {counts}, on {backbone.device} in {backbone.precision.name}")
         announce(data.names)
         names: dict[str, Any] = {} if args.prompt_only else encode_names(source, data.names)  # downloads, so not last
         tune(args, learner, source, schedule, data.targets)
@@ -208,6 +208,7 @@ def train_run(**flags: Any) -> None:
             backbone=backbone.name,
             backbone_digest=backbone.digest,
             activation=backbone.activation,
+            precision=backbone.precision.name,
             labels=list(data.classes),
             class_names=data.names,
             prompt_state={name: vectors.cpu() for name, vectors in learner.state_dict().items()},

@@ -14,9 +14,9 @@ from apt_ood.errors import InputError
 
 DEFAULT_BACKBONE = "ViT-B/16"
 DEFAULT_ACCEPT = 0.95
+PRECISIONS = ("float32", "float16", "bfloat16", "int8")
 ACTIVATIONS = ("quickgelu", "gelu")
 ACTIVATION_HELP = "of a weights file that does not tell: OpenAI's CLIPs use quickgelu, and most others gelu"
-DEFAULT_SCORES = ("openset", "openset_clip", "negwords", "glmcm")  # the first that a run has is deployed
 MODEL_FLAGS = ("backbone", "activation", "second_encoder", "device", "precision", "cache", "cache_gb")
 in_command = False  # and not in a host program, which wants no progress bars
 
@@ -101,7 +101,7 @@ def add_model_flags(parser: argparse.ArgumentParser, with_cache: bool = True, wi
     if with_second:
         add("--second-encoder", help="siglip2, its folder, or none (default: the run's; siglip2 beside a named CLIP)")
     add("--device", help="cpu, cuda or cuda:N (default: cuda where present)")
-    add("--precision", choices=["float32", "float16", "bfloat16"], help="of the encoders (default: float16 on CUDA)")
+    add("--precision", choices=PRECISIONS, help="of the encoders (default: the run's, else the fastest that is safe)")
     if with_cache:
         add("--cache", type=Path, metavar="DIR", help="keep image features here, for every later run and scoring")
         add("--cache-gb", type=weight, default=20.0, help="size at which the cache stops growing")

@@ -2,8 +2,10 @@
 
 import atexit
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from itertools import compress
 from typing import Any, TypeVar
 
@@ -13,9 +15,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from apt_ood import cli
-from apt_ood.errors import InputError
+from apt_ood.errors import InputError, warn
 
 T = TypeVar("T")
+OLDER_TORCH = "https://download.pytorch.org/whl/cu126"  # for drivers from 525, and cards from Maxwell
 
 
 def start() -> None:
@@ -26,13 +29,43 @@ def start() -> None:
             sys.stdout = open(os.devnull, "w")  # noqa: SIM115
 
 
+def devices() -> list[str]:
+    """device_count() also counts GPUs that this torch cannot use."""
+    return ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count() * torch.cuda.is_available()))]
+
+
+def unusable_gpu() -> str | None:
+    """Why there is a GPU that this torch cannot use, and the remedy."""
+    if torch.cuda.device_count() and not torch.cuda.is_available():
+        problem = (
+            f"torch {torch.__version__} is built for CUDA {torch.version.cuda}, which the GPU's driver is too old for"
+        )
+    elif torch.cuda.is_available() and torch.cuda.get_device_capability() < oldest_supported():
+        problem = f"torch {torch.__version__} has no code for a card as old as the {torch.cuda.get_device_name()}"
+    else:
+        return None
+    return f"{problem}. Run: pip install --force-reinstall torch torchvision --index-url {OLDER_TORCH}"
+
+
+def oldest_supported() -> tuple[int, int]:
+    numbers = [int(match[1]) for name in torch.cuda.get_arch_list() if (match := re.match(r"sm_(\d+)", name))]
+    return divmod(min(numbers, default=0), 10)
+
+
+@cache  # so that a preset warns once
+def default_device() -> str:
+    if problem := unusable_gpu():
+        warn(f"running on the CPU, as {problem}")
+    return "cuda" if torch.cuda.is_available() and not problem else "cpu"
+
+
 def pick_device(name: str | None) -> torch.device:
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    if name == "cuda":
+    if (name := name or default_device()) == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"  # torchrun starts one process for each GPU
-    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if name not in available:
-        raise InputError(f"--device {name} is not on this machine, which has {', '.join(available)}.")
+    if name != "cpu" and (problem := unusable_gpu()):
+        raise InputError(f"--device {name} cannot be used: {problem}")
+    if name not in devices():
+        raise InputError(f"--device {name} is not on this machine, which has {', '.join(devices())}.")
     if name != "cpu":
         torch.cuda.set_device(name)
     return torch.device(name)

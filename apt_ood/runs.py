@@ -59,6 +59,7 @@ class Run:
     left_out: dict[str, Tensor] = field(default_factory=dict)  # open_set.LeftOut of the default score
     rows_per_class: int = 1
     activation: str = "quickgelu"
+    precision: str = "float16"  # which gives what 0.1 chose: that on CUDA, and float32 on a CPU
     origin: dict[str, Any] = field(default_factory=dict)  # short digests of the code and of the folders trained on
 
 
@@ -124,10 +125,8 @@ def backbone_of(folder: Path, activation: str | None) -> dict[str, Any]:
     """Arguments of load_backbone() with which a started run finds its own weights again."""
     if not (settings := processes.on_first(lambda: started_settings(folder))):
         return {"activation": activation}
-    return {
-        "activation": activation or settings.get("activation", Run.activation),
-        "digest": settings["backbone_weights"],
-    }
+    own = {"digest": settings["backbone_weights"], "stored_precision": settings.get("precision", Run.precision)}
+    return own | {"activation": activation or settings.get("activation", Run.activation)}
 
 
 @contextmanager
@@ -191,7 +190,9 @@ def differences(stored: dict[str, Any], wanted: dict[str, Any], defaults: dict[s
     flags = defaults | stored["flags"]
     changed = [name for name in defaults if flags[name] != wanted["flags"][name]]
     inputs = [
-        name for name in wanted if name not in ("flags", "code") and stored.get(name, wanted[name]) != wanted[name]
+        name
+        for name in wanted
+        if name not in ("flags", "code", "precision") and stored.get(name, wanted[name]) != wanted[name]
     ]
     changes = [f"--{name.replace('_', '-')} was {flags[name]}" for name in changed]
     return changes or [f"other {name.replace('_', ' ')}" for name in inputs]

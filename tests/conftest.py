@@ -6,6 +6,7 @@ import torch
 from helpers import CLASSES, call, draw_classes, random_clip, save_clip, save_siglip
 
 import train_apt
+from apt_ood import processes
 from apt_ood.clip.backbone import load_backbone
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # a core for each worker, and for what it starts
@@ -19,6 +20,14 @@ def word_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cpu_by_default():
+    """The tolerances are float32's, so only a test that names CUDA runs on it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(processes, "default_device", lambda: "cpu")
         yield
 
 

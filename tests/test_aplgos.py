@@ -217,6 +217,7 @@ def test_two_processes(flags, scenes, tmp_path):
     torchrun("train_aplgos.py", *flags, "--output", tmp_path / "run")
     assert {row["phase"] for row in read_log(tmp_path / "run")} == {1, 2, 3}
     scoring = [tmp_path / "run", "--id", scenes / "test.json", "--ood", scenes / "unknown.json", "--pictures", 0]
+    scoring += ["--device", "cpu"]
     torchrun("eval_aplgos.py", *scoring, "--output", tmp_path / "two")
     call(eval_aplgos, *scoring, "--output", tmp_path / "one")
     one, two = ([float(row["score"]) for row in read_csv(tmp_path / name / "boxes.csv")] for name in ("one", "two"))

@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from helpers import draw_photo, random_clip, random_siglip, save_clip
 from torchvision.transforms.functional import normalize
 
-from apt_ood.clip import layers
+from apt_ood.clip import products
 from apt_ood.clip.backbone import build_backbone, load_backbone
-from apt_ood.clip.image_encoder import DESCRIPTORS, PIXEL_MEAN, PIXEL_STD
+from apt_ood.clip.image_encoder import DESCRIPTORS
+from apt_ood.clip.precision import Precision
 from apt_ood.clip.siglip import Siglip
-from apt_ood.clip.weights import HUB, HUB_FILE, read_tensors, weights_file
+from apt_ood.clip.weights import HUB, HUB_FILE, PIXEL_MEAN, PIXEL_STD, read_tensors, weights_file
 from apt_ood.errors import InputError
 from prompt_learner import PromptLearner, WithOodPrompts
 
@@ -86,9 +87,9 @@ def test_ood_prompts(tiny, stock):
 
 
 def test_without_onednn(weights, stock, monkeypatch):
-    monkeypatch.setattr(layers, "uses_onednn", lambda weight: False)
+    monkeypatch.setattr(products, "uses_onednn", lambda weight: False)
     prompt = PromptLearner(
-        build_backbone.__wrapped__("", weights, torch.device("cpu"), torch.float32, None).text, NAMES
+        build_backbone.__wrapped__("", weights, torch.device("cpu"), Precision(torch.float32), None).text, NAMES
     )
     assert_same_value_and_gradient(prompt(), coop_text(stock, prompt.ctx, NAMES, "end"), [prompt.ctx])
 
@@ -162,7 +163,7 @@ def test_the_activation_is_that_of_the_weights_configuration(tiny, tmp_path):
 
 
 def test_hub_weights_are_pinned_and_an_earlier_download_is_found(tmp_path, monkeypatch):
-    repository, pinned, _ = HUB["RN50"]
+    repository, pinned = HUB["RN50"]
     folder = tmp_path / f"models--{repository.replace('/', '--')}"
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     asked = []
@@ -204,7 +205,7 @@ def test_clips_descriptors(tiny, stock):
 
 
 def test_siglip_equals_timms_and_torchs_layers(second):
-    (image, text), ours = random_siglip(), Siglip(str(second), torch.device("cpu"), torch.float32)
+    (image, text), ours = random_siglip(), Siglip(str(second), torch.device("cpu"), Precision(torch.float32))
     pixels = torch.randint(256, (3, 32, 32, 3), dtype=torch.uint8)
     images = pixels.permute(0, 3, 1, 2) / 127.5 - 1
     (middle,) = image.forward_intermediates(images, [2], output_fmt="NLC", intermediates_only=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import call, context_of, draw_classes, read_csv, read_json
+from helpers import SHARED, call, context_of, draw_classes, needs_shared, read_csv, read_json
 from sklearn.metrics import roc_auc_score
 
 import eval_glmcm
@@ -184,3 +184,15 @@ def test_the_preset_on_plain_class_folders(model, second, tmp_path, study, monke
         scores = (source.descriptors(all_photos(test))["clip"] @ x.T).amax(dim=1)
         row = next(row for row in rows if row["method"] == "Nearest photo, CLIP")
         assert float(row["auroc"]) == pytest.approx(100 * roc_auc_score([n // 4 in known for n in range(20)], scores))
+
+
+@needs_shared
+def test_real_encoders_on_steel_defects_whose_names_mean_little(tmp_path, monkeypatch):
+    monkeypatch.setattr(domains, "general_words", lambda: nouns()[::20])
+    call(domains, SHARED / "photos/domains/steel/train", "--shots", 8, "--device", "cpu", "--output", tmp_path)
+    rows = read_csv(tmp_path / "peers.csv")
+    auroc = {
+        name: np.mean([float(row["auroc"]) for row in rows if row["method"] == name])
+        for name in {row["method"] for row in rows}
+    }
+    assert min(auroc["Open-set"], auroc["Open-set, codes as names"]) > max(95, auroc["Mahalanobis, CLIP"])

@@ -24,7 +24,7 @@ def expected():
 
 @pytest.fixture(scope="module")
 def real():
-    return load_backbone("ViT-B/16", "cpu")
+    return load_backbone("ViT-B/16", "cpu", "float32")
 
 
 def encode(backbone):

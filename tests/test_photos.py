@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from scipy.stats import ks_2samp
 from torchvision.transforms import RandomResizedCrop
 
-from apt_ood.clip.image_encoder import PIXEL_MEAN, PIXEL_STD
+from apt_ood.clip.weights import PIXEL_MEAN, PIXEL_STD
 from apt_ood.data import decoding, photos
 
 RGB = Image.fromarray(np.random.default_rng(0).integers(256, size=(30, 50, 3), dtype=np.uint8))

@@ -1,4 +1,4 @@
-"""What benchmark.py times: each stage as it runs here, and as one would write it on stock clip."""
+"""What benchmark.py times: each stage as it runs here."""
 
 import math
 import random
@@ -15,28 +15,25 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from clip.model import convert_weights
 from PIL import Image
 from sklearn.datasets import load_sample_images
 from timm.data import ImageNetInfo
 from torch import Tensor
-from torchvision import transforms
 
 import methods
 import train_apt
-from apt_ood.cli import DEFAULT_BACKBONE
-from apt_ood.clip.backbone import Backbone, load_backbone, load_clip
-from apt_ood.clip.image_encoder import PIXEL_MEAN, PIXEL_STD, VisionTransformer
-from apt_ood.clip.layers import FrozenLinear
-from apt_ood.clip.text_encoder import END, START, tokenize
-from apt_ood.clip.weights import weights_file
+from apt_ood.clip.backbone import Backbone, load_backbone
+from apt_ood.clip.image_encoder import VisionTransformer
+from apt_ood.clip.products import FrozenLinear
+from apt_ood.data.class_names import TEMPLATE
 from apt_ood.data.features import FeatureSource
 from apt_ood.objects.virtual_outliers import draw_tails, fit_gaussians
 from apt_ood.processes import pick_device
 from apt_ood.runs import Run
-from apt_ood.scoring import negative_words
+from apt_ood.scoring import negative_words, open_set
+from apt_ood.scoring.open_set import encode_names
 from apt_ood.scoring.scorer import Scorer, from_run
-from apt_ood.scoring.vocabulary import general_words, nouns
+from apt_ood.scoring.vocabulary import general_words, nouns, word_features
 from eval_glmcm import score_sets
 from methods import IdBatch, step_losses
 from prompt_learner import PromptLearner
@@ -131,6 +128,22 @@ def scoring(args: Namespace, folder: Path, classes: int, runs: int = 0) -> Workl
     return score, (runs * logits or logits + text_flops(backbone, prompt)) + len(paths) * image_flops(backbone)
 
 
+def judging(args: Namespace, folder: Path) -> Workload:
+    """What predict.py does with a detector of 10 classes on CLIP alone, from the JPEG files on."""
+    source, paths = FeatureSource(ours(args)), photo_files(folder, BATCH)
+    names, labels = encode_names(source, class_names(10)), torch.arange(BATCH, device=source.backbone.device) % 10
+    detector, _ = open_set.fit(
+        source.descriptors(paths), labels, names, word_features(source.backbone, general_words(), TEMPLATE)
+    )
+
+    def judge() -> object:
+        return [
+            detector(batch.descriptors) for batch in source.centre_views(paths, "", with_regions=False, describe=True)
+        ]
+
+    return judge, BATCH * image_flops(source.backbone)
+
+
 def virtual_outliers(args: Namespace, folder: Path, direct: bool) -> Workload:
     """One APLGOS step's at VOC's size: for 20 classes, the lowest density of 10,000 draws in 1,024 dimensions."""
     device = pick_device(args.device)
@@ -147,95 +160,12 @@ def virtual_outliers(args: Namespace, folder: Path, direct: bool) -> Workload:
     return partial(draw_tails, means, covariance, 10_000, 1) if direct else draw_all, math.nan
 
 
-class StockModel:
-    """CoOp and GL-MCM's local features on stock clip: 77 tokens a class, hooks, and torchvision's transforms."""
-
-    def __init__(self, args: Namespace, classes: int) -> None:
-        self.device = pick_device(args.device)
-        self.model, _ = load_clip(weights_file(args.backbone or DEFAULT_BACKBONE), self.device)
-        for block in self.model.transformer.resblocks:
-            block.attn_mask = self.model.build_attention_mask()  # load_clip() leaves it on the meta device
-        if self.device.type == "cuda" and args.precision != "float32":
-            convert_weights(self.model)
-        sentences = [[START, *tokenize(f"{'X ' * N_CTX}{name}."), END] for name in class_names(classes)]
-        self.tokens = torch.tensor([each + [0] * (77 - len(each)) for each in sentences], device=self.device)
-        self.context = 0.02 * torch.randn(N_CTX, self.model.positional_embedding.shape[1], device=self.device)
-        self.context.requires_grad_()
-        self.model.token_embedding.register_forward_hook(self.insert_context)
-        visual = self.model.visual
-        self.last = visual.attnpool if hasattr(visual, "attnpool") else visual.transformer.resblocks[-1]
-        self.last.register_forward_pre_hook(lambda _, inputs: setattr(self, "last_input", inputs[0]))
-        self.last_input = torch.empty(0)
-
-    def insert_context(self, module: object, tokens: object, rows: Tensor) -> Tensor:
-        return torch.cat([rows[:, :1], self.context.expand(len(rows), -1, -1), rows[:, 1 + N_CTX :]], dim=1)
-
-    def text(self) -> Tensor:
-        return F.normalize(self.model.encode_text(self.tokens).float(), dim=-1)
-
-    def load(self, paths: list[str], training: bool) -> Tensor:
-        side, bicubic = self.model.visual.input_resolution, transforms.InterpolationMode.BICUBIC
-        crop = [transforms.RandomResizedCrop(side, interpolation=bicubic), transforms.RandomHorizontalFlip()]
-        crop = crop if training else [transforms.Resize(side, bicubic), transforms.CenterCrop(side)]
-        transform = transforms.Compose([*crop, transforms.ToTensor(), transforms.Normalize(PIXEL_MEAN, PIXEL_STD)])
-        return torch.stack([transform(Image.open(path)) for path in paths]).to(self.device)
-
-    def features(self, images: Tensor) -> Tensor:
-        whole, last, visual = self.model.encode_image(images), self.last, self.model.visual
-        if hasattr(visual, "attnpool"):
-            regions = last.c_proj(last.v_proj(self.last_input.flatten(2).transpose(1, 2)))
-        else:
-            x = self.last_input[1:].transpose(0, 1)
-            values = F.linear(last.ln_1(x), last.attn.in_proj_weight.chunk(3)[2], last.attn.in_proj_bias.chunk(3)[2])
-            x = x + last.attn.out_proj(values)
-            regions = visual.ln_post(x + last.mlp(last.ln_2(x))) @ visual.proj
-        return F.normalize(torch.cat([whole[:, None], regions], dim=1).float(), dim=-1)
-
-
-def stock_image_encoder(args: Namespace, folder: Path) -> Workload:
-    stock = StockModel(args, 1)
-    images = stock.load(photo_files(folder, BATCH), training=False)
-    return lambda: stock.features(images), math.nan
-
-
-def stock_step(args: Namespace, folder: Path, classes: int) -> Workload:
-    stock = StockModel(args, classes)
-    images = stock.load(photo_files(folder, BATCH), training=True)  # untimed, as if workers had it ready
-    optimizer = torch.optim.SGD([stock.context], 0.002, momentum=0.9, weight_decay=5e-4)
-    labels = torch.arange(BATCH, device=stock.device) % classes
-
-    def one_step() -> None:
-        logits = 100 * stock.features(images) @ stock.text().T
-        regions = logits[:, 1:].softmax(dim=-1)
-        background = regions[(regions.topk(max(1, classes // 5)).indices != labels[:, None, None]).all(dim=-1)]
-        entropy = -(background * (background + 1e-5).log()).sum(dim=-1).mean()
-        loss = F.cross_entropy(logits[:, 0], labels) - 0.25 * entropy
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
-    return one_step, math.nan
-
-
-def stock_scoring(args: Namespace, folder: Path, classes: int) -> Workload:
-    stock, paths = StockModel(args, classes), photo_files(folder, args.photos)
-
-    @torch.no_grad()
-    def score() -> object:
-        text = stock.text()
-        batches = (stock.features(stock.load(paths[at : at + BATCH], False)) for at in range(0, len(paths), BATCH))
-        best = torch.cat([(features @ text.T).softmax(dim=-1).amax(dim=-1) for features in batches])
-        return best[:, 0] + best[:, 1:].amax(dim=1)
-
-    return score, math.nan
-
-
 def median_seconds(work: Callable[[], object], repeats: int) -> float:
     seconds = []
     for _ in range(1 + repeats):
         started = time.perf_counter()
         work()
-        if torch.cuda.is_available():
+        if torch.cuda.is_initialized():  # pick_device() has chosen the card
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds[1:])
@@ -251,14 +181,16 @@ def matrix_rate(backbone: Backbone) -> float:
     rates = []
     for rows, inputs, outputs in MATRIX_SHAPES:
         rows *= 8 if backbone.device.type == "cuda" else 1
-        x, weight = (torch.randn(n, inputs, device=backbone.device, dtype=backbone.dtype) for n in (rows, outputs))
-        for product in (FrozenLinear(weight, None, backbone.dtype), partial(F.linear, weight=weight)):
+        x, weight = (
+            torch.randn(n, inputs, device=backbone.device, dtype=backbone.precision.dtype) for n in (rows, outputs)
+        )
+        for product in (FrozenLinear(weight, None, backbone.precision.dtype), partial(F.linear, weight=weight)):
             rates.append(5 * 2 * rows * inputs * outputs / median_seconds(partial(five_times, product, x), 3))
     return max(rates)
 
 
-def measure(workload: str, args: Namespace, folder: Path, **options: Any) -> dict[str, Any]:
-    work, flops = globals()[workload](args, folder, **options)
+def measure(workload: Callable[..., Workload], args: Namespace, folder: Path, **options: Any) -> dict[str, Any]:
+    work, flops = workload(args, folder, **options)
     seconds, device = median_seconds(work, args.repeats), pick_device(args.device)
     if device.type == "cuda":
         about, peak = torch.cuda.get_device_name(device), torch.cuda.max_memory_allocated(device)
@@ -266,5 +198,5 @@ def measure(workload: str, args: Namespace, folder: Path, **options: Any) -> dic
         about = f"CPU, {torch.get_num_threads()} threads"
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     rate = matrix_rate(ours(args)) if flops > 0 else None  # straight afterwards, as a shared machine's rate drifts
-    about += f", torch {torch.__version__}"
+    about += f", torch {torch.__version__}, {ours(args).precision.name}" if rate else ""
     return {"seconds": seconds, "gb": peak / 1e9, "flops": flops, "rate": rate, "about": about}

@@ -4,55 +4,78 @@ import hashlib
 import os
 import zlib
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from clip.model import build_model
 
 from apt_ood.cli import DEFAULT_BACKBONE
-from apt_ood.clip.image_encoder import ImageEncoder
+from apt_ood.clip import ranges
+from apt_ood.clip.image_encoder import ImageEncoder, ResNet, VisionTransformer
+from apt_ood.clip.layers import on_device, under
+from apt_ood.clip.precision import Precision, pick_precision
 from apt_ood.clip.text_encoder import TextEncoder
-from apt_ood.clip.weights import HUB, read_tensors, stated_activation, weights_file
+from apt_ood.clip.weights import DIGESTS, HUB, read_tensors, stated_activation, stock_clip, weights_file
 from apt_ood.errors import InputError, warn
 from apt_ood.processes import pick_device
 
 
 @dataclass(eq=False)
 class Backbone:
+    """Each encoder is laid out when it is first used: judging a photo needs no text, and APLGOS no image."""
+
     name: str  # a key of HUB, or an absolute path
+    path: Path
     digest: str  # of the weights' values, whatever file they came in, and of the activation
     activation: str
     device: torch.device
-    dtype: torch.dtype
+    precision: Precision
     logit_scale: float
-    image: ImageEncoder
-    text: TextEncoder
+    width: int
 
     @property
     def key(self) -> str:
-        """Of its features in a cache."""
-        return f"{self.digest[:16]} {self.dtype}"
+        """Of its image features in a cache."""
+        return f"{self.digest[:16]} {self.precision}"
+
+    @cached_property
+    def text(self) -> TextEncoder:
+        weights = {name: tensor for name, tensor in read_tensors(self.path).items() if not name.startswith("visual.")}
+        return TextEncoder(on_device(weights, self.device), self.precision.dtype, self.activation)
+
+    @cached_property
+    def image(self) -> ImageEncoder:
+        weights, dtype = under("visual.", read_tensors(self.path)), self.precision.dtype
+        if "proj" not in weights:
+            return ImageEncoder(ResNet(load_clip(self.path, self.device)[0].visual, dtype))
+        build = partial(VisionTransformer, on_device(weights, self.device), dtype, self.activation)
+
+        def measure_now() -> np.ndarray:
+            return ranges.measure((network := build()).blocks, ImageEncoder(network), network.resolution)
+
+        width = len(weights["proj"])
+        return ImageEncoder(
+            build(ranges.channel_ranges(self.digest, width, measure_now) if self.precision.int8 else None)
+        )
 
 
 def load_clip(path: Path, device: torch.device) -> tuple[Any, str]:
     """A frozen float32 clip.model.CLIP, and the digest of its weights."""
-    state = read_tensors(path)
+    state, build_model = read_tensors(path), stock_clip().model.build_model
     try:
         # On the meta device, build_model only works out the architecture: it skips the random initialisation.
         with torch.device("meta"):
             model = build_model({name: tensor.to("meta") for name, tensor in state.items()}).float()
     except (KeyError, RuntimeError, AssertionError) as error:
         raise InputError(f"--backbone {path} does not hold CLIP under OpenAI's names ({error!s:.80}).") from None
-    digest = hashlib.sha256()
-    weights = {}
+    digest, weights = hashlib.sha256(), {}
     for name, placeholder in sorted(model.state_dict().items()):
         tensor = state.get(name, torch.zeros(())).to(placeholder.dtype).contiguous()  # batch counters may be absent
         if tensor.is_floating_point():
             digest.update(zlib.crc32(tensor.numpy().data).to_bytes(4))  # faster than hashing all 600 MB
-        # Copy out of the mapped file whatever layers.py does not copy itself, so that the file leaves memory.
-        weights[name] = tensor.to(device, copy=not ("resblocks" in name and tensor.ndim == 2))
+        weights[name] = tensor.to(device)
     model.load_state_dict(weights, assign=True)
     return model.requires_grad_(False), digest.hexdigest()
 
@@ -62,19 +85,22 @@ def load_backbone(
     device: str | None = None,
     precision: str | None = None,
     activation: str | None = None,
-    digest: str | None = None,  # of the weights that a stored run needs
+    digest: str | None = None,  # this and the next: of a stored run
+    stored_precision: str | None = None,
 ) -> Backbone:
     name, place = backbone or DEFAULT_BACKBONE, pick_device(device)
-    dtype = getattr(torch, precision or ("float16" if place.type == "cuda" else "float32"))
-    path = weights_file(name, digest)
+    path, chosen = weights_file(name, digest), pick_precision(precision, stored_precision, name, place)
     if name in HUB:
-        return build_backbone(name, path, place, dtype, activation or "quickgelu")
-    return build_backbone(os.path.abspath(name), path.absolute(), place, dtype, activation)
+        return build_backbone(name, path, place, chosen, activation or "quickgelu")
+    return build_backbone(os.path.abspath(name), path.absolute(), place, chosen, activation)
 
 
 @lru_cache(maxsize=1)  # a preset trains many runs in one process
-def build_backbone(name: str, path: Path, device: torch.device, dtype: torch.dtype, activation: str | None) -> Backbone:
-    model, digest = load_clip(path, device)
+def build_backbone(
+    name: str, path: Path, device: torch.device, precision: Precision, activation: str | None
+) -> Backbone:
+    is_pinned = name in HUB and path.parent.name == HUB[name][1]
+    digest = DIGESTS[name] if is_pinned else load_clip(path, torch.device("cpu"))[1]
     stated = stated_activation(path, digest)
     if not (activation := activation or stated):
         raise InputError(
@@ -85,5 +111,6 @@ def build_backbone(name: str, path: Path, device: torch.device, dtype: torch.dty
         warn(f"{path} was trained with {stated}, and runs here with {activation}. Train again without --activation.")
     if activation != "quickgelu":
         digest = hashlib.sha256(f"{digest} {activation}".encode()).hexdigest()
-    encoders = ImageEncoder(model.visual, dtype, activation), TextEncoder(model, dtype, activation)
-    return Backbone(name, digest, activation, device, dtype, model.logit_scale.exp().item(), *encoders)
+    weights = read_tensors(path)
+    scale, width = weights["logit_scale"].float().exp().item(), weights["text_projection"].shape[1]
+    return Backbone(name, path, digest, activation, device, precision, scale, width)

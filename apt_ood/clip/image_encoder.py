@@ -3,29 +3,42 @@
 The same pass gives the open-set detector three descriptors of a photo, from the middle layers and the last.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from apt_ood.clip.layers import Block, FrozenLinear, attend, cut_patches, in_chunks, pool_patches
+from apt_ood.clip.layers import (
+    HEAD_WIDTH,
+    Weights,
+    attend,
+    cut_patches,
+    in_chunks,
+    linear,
+    load_blocks,
+    norm,
+    pool_patches,
+    under,
+)
+from apt_ood.clip.products import FrozenLinear
+from apt_ood.clip.weights import PIXEL_MEAN, PIXEL_STD
 
-PIXEL_MEAN = (0.48145466, 0.4578275, 0.40821073)
-PIXEL_STD = (0.26862954, 0.26130258, 0.27577711)
 DESCRIPTORS = ("clip last", "clip middle", "clip late")
 
 Outputs = tuple[Tensor, Tensor, Tensor, Tensor]  # features; the last pooled vector; a middle and a late layer's patches
 
 
 class VisionTransformer:
-    def __init__(self, visual: Any, dtype: torch.dtype, activation: str) -> None:
-        self.patch_size = visual.conv1.kernel_size[0]
-        self.embed = FrozenLinear(visual.conv1.weight.permute(0, 2, 3, 1).flatten(1), None, dtype)
-        self.class_embedding, self.positions = visual.class_embedding, visual.positional_embedding
-        self.ln_pre, self.ln_post = visual.ln_pre, visual.ln_post
-        self.blocks = [Block(block, dtype, activation) for block in visual.transformer.resblocks]
-        self.project = FrozenLinear(visual.proj.T, None, dtype)
+    def __init__(self, weights: Weights, dtype: torch.dtype, activation: str, ranges: Tensor | None = None) -> None:
+        self.class_embedding, self.positions = weights["class_embedding"], weights["positional_embedding"]
+        self.patch_size, self.width = weights["conv1.weight"].shape[-1], weights["proj"].shape[1]
+        self.resolution = self.patch_size * math.isqrt(len(self.positions))
+        self.embed = FrozenLinear(weights["conv1.weight"].permute(0, 2, 3, 1).flatten(1), None, dtype)
+        self.ln_pre, self.ln_post = norm(weights, "ln_pre"), norm(weights, "ln_post")
+        self.blocks = load_blocks(under("transformer.resblocks.", weights), dtype, activation, statistics=ranges)
+        self.project = FrozenLinear(weights["proj"].T, None, dtype)
         self.widths = [len(self.class_embedding)] * 3
 
     def __call__(self, images: Tensor, with_regions: bool) -> Outputs:
@@ -41,7 +54,7 @@ class VisionTransformer:
         # In the last block only the class token attends. A patch takes its own value vector instead (GL-MCM).
         queries, keys, values = last.queries_keys_values(x)
         # 16 queries, not 1: the rounding of a lone query depends on the photo's place in the batch.
-        attended = attend(queries[:, :16], keys, values, last.heads)[:, :1]
+        attended = attend(queries[:, :16], keys, values)[:, :1]
         if with_regions:
             attended = torch.cat([attended, values[:, 1:]], dim=1)
         final = self.ln_post(last.finish(x[:, : attended.shape[1]], attended))
@@ -58,11 +71,13 @@ class ResNet:
                     setattr(module, f"bn{n}", torch.nn.Identity())
         pool, visual.attnpool = visual.attnpool, torch.nn.Identity()
         self.trunk = visual.to(dtype, memory_format=torch.channels_last)
-        self.heads, self.positions = pool.num_heads, pool.positional_embedding
-        self.query, self.key, self.value, self.project = (
-            FrozenLinear(layer.weight, layer.bias, dtype)
-            for layer in (pool.q_proj, pool.k_proj, pool.v_proj, pool.c_proj)
+        self.positions, self.resolution, self.width = (
+            pool.positional_embedding,
+            visual.input_resolution,
+            visual.output_dim,
         )
+        self.query = linear(weights := pool.state_dict(), "q_proj", dtype, HEAD_WIDTH**-0.5)
+        self.key, self.value, self.project = (linear(weights, f"{letter}_proj", dtype) for letter in "kvc")
         self.widths = [visual.output_dim, *(layer[-1].conv3.out_channels for layer in (visual.layer2, visual.layer3))]
 
     def __call__(self, images: Tensor, with_regions: bool) -> Outputs:
@@ -73,7 +88,7 @@ class ResNet:
         late = trunk.layer3(middle)
         middle, late, cells = (each.flatten(2).transpose(1, 2).float() for each in (middle, late, trunk.layer4(late)))
         x = torch.cat([cells.mean(dim=1, keepdim=True), cells], dim=1) + self.positions
-        attended = attend(self.query(x[:, :1]), self.key(x), self.value(x), self.heads)
+        attended = attend(self.query(x[:, :1]), self.key(x), self.value(x))
         if with_regions:
             attended = torch.cat([attended, self.value(cells)], dim=1)  # without positions, as in LoCoOp
         features = self.project(attended)
@@ -81,12 +96,9 @@ class ResNet:
 
 
 class ImageEncoder:
-    def __init__(self, visual: Any, dtype: torch.dtype, activation: str) -> None:
-        device = visual.conv1.weight.device
-        self.resolution: int = visual.input_resolution
-        self.width: int = visual.output_dim
-        is_resnet = hasattr(visual, "attnpool")
-        self.network = ResNet(visual, dtype) if is_resnet else VisionTransformer(visual, dtype, activation)
+    def __init__(self, network: VisionTransformer | ResNet) -> None:
+        self.network, self.resolution, self.width = network, network.resolution, network.width
+        device = network.positions.device
         self.tokens = len(self.network.positions)  # 1 + regions
         self.mean = torch.tensor(PIXEL_MEAN, device=device)
         self.std = torch.tensor(PIXEL_STD, device=device)

@@ -4,98 +4,101 @@ Matrix products run in the encoder's precision. The residual stream and the laye
 """
 
 from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from apt_ood.clip.products import FrozenLinear, Int8NormedLinear, Norm, NormedLinear
+
 CPU_CHUNK_TOKENS = 800  # four ViT-B/16 photos: their activations stay in the processor's cache
 GPU_CHUNK_TOKENS = 50_000
 QUICK_GELU_SCALE = 1.702
-ACTIVATIONS: dict[str, tuple[Any, str, str]] = {  # the function, and oneDNN's name and algorithm for it
-    "none": (lambda x: x, "none", ""),
-    "silu": (F.silu, "swish", ""),
-    "gelu": (F.gelu, "gelu", "none"),
-    "gelu_tanh": (partial(F.gelu, approximate="tanh"), "gelu", "tanh"),
-}
+Weights = dict[str, Tensor]
+HEAD_WIDTH = 64
 
 
-def uses_onednn(weight: Tensor) -> bool:
-    """torch sends float32 products on x86 to MKL, which runs at half oneDNN's rate on AMD processors."""
-    has_x86_vectors = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return weight.is_cpu and weight.dtype == torch.float32 and has_x86_vectors and bool(is_on)
+def under(prefix: str, weights: Weights) -> Weights:
+    return {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
 
 
-class FrozenLinear:
-    """x @ weight.T + bias, with a gradient for x alone."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self.weight = weight.to(dtype).contiguous()  # [outputs, inputs]
-        self.bias = None if bias is None else bias.to(dtype)
-        if uses_onednn(self.weight):
-            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 512)  # laid out for about 512 rows
-
-    def __call__(self, x: Tensor, activation: str = "none") -> Tensor:
-        function, name, algorithm = ACTIVATIONS[activation]
-        if not self.weight.is_mkldnn:
-            y = F.linear(x.to(self.weight.dtype), self.weight, self.bias)
-        elif x.requires_grad and torch.is_grad_enabled():
-            y = _OneDnnProduct.apply(x, self)
-        else:
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, name, [], algorithm)
-        return function(y)
-
-    @cached_property
-    def transposed(self) -> "FrozenLinear":
-        return FrozenLinear(self.weight.to_dense().T, None, self.weight.dtype)
+def on_device(weights: Weights, device: torch.device) -> Weights:
+    """Float32, and out of the mapped file, so that it can leave memory. Blocks copy their own matrices."""
+    return {
+        name: each.to(device, torch.float32, copy="blocks." not in name or each.ndim < 2)
+        for name, each in weights.items()
+    }
 
 
-class _OneDnnProduct(torch.autograd.Function):
-    """oneDNN's operator has no derivative of its own."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: FrozenLinear) -> Tensor:
-        ctx.layer = layer
-        return layer(x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.layer.transposed(gradient), None
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Multi-head attention: [batch, tokens, width] in and out. The queries come scaled, and a mask is added."""
+    q, k, v = (t.unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2) for t in (queries, keys, values))
+    if q.is_cpu and q.dtype == torch.bfloat16:  # where plain products are twice as fast as the fused operator
+        logits = q.contiguous() @ k.contiguous().mT
+        attended = (logits if mask is None else logits + mask).softmax(dim=-1) @ v
+    else:
+        attended = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=1)
+    return attended.transpose(1, 2).flatten(2)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
-    """Multi-head attention: [batch, tokens, width] in and out."""
-    q, k, v = (t.unflatten(-1, (heads, -1)).transpose(1, 2) for t in (queries, keys, values))
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2).flatten(2)
+def linear(weights: Weights, name: str, dtype: torch.dtype, scale: float = 1) -> FrozenLinear:
+    weight, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
+    return FrozenLinear(weight, bias, dtype) if scale == 1 else FrozenLinear(scale * weight, scale * bias, dtype)
+
+
+def norm(weights: Weights, name: str, epsilon: float = 1e-5) -> Norm:
+    return Norm(weights[f"{name}.weight"], weights[f"{name}.bias"], epsilon)
 
 
 class Block:
-    """A clip.model.ResidualAttentionBlock cut at the attention, which each encoder does in its own way."""
+    """A clip.model.ResidualAttentionBlock, cut at the attention, which each encoder does in its own way."""
 
-    def __init__(self, block: Any, dtype: torch.dtype, activation: str) -> None:
-        attention, mlp = block.attn, block.mlp
-        self.heads = attention.num_heads
-        self.ln_1, self.ln_2 = block.ln_1, block.ln_2
-        self.qkv = FrozenLinear(attention.in_proj_weight, attention.in_proj_bias, dtype)
-        self.out = FrozenLinear(attention.out_proj.weight, attention.out_proj.bias, dtype)
+    def __init__(
+        self, weights: Weights, dtype: torch.dtype, activation: str, epsilon: float, statistics: Tensor | None
+    ) -> None:
+        """With `statistics` of the two norms' outputs, the products after them are in 8 bits."""
+        width = len(weights["ln_1.bias"])
+        query_scale = F.pad(weights["ln_1.bias"].new_full((width,), HEAD_WIDTH**-0.5), (0, 2 * width), value=1)
         # QuickGELU(x) = silu(1.702 x) / 1.702: with the constants in the weights it is one fused operation.
         scale, self.activation = (QUICK_GELU_SCALE, "silu") if activation == "quickgelu" else (1, activation)
-        self.expand = FrozenLinear(mlp.c_fc.weight * scale, mlp.c_fc.bias * scale, dtype)
-        self.contract = FrozenLinear(mlp.c_proj.weight / scale, mlp.c_proj.bias, dtype)
+        normed = [
+            (
+                norm(weights, "ln_1", epsilon),
+                weights["attn.in_proj_weight"] * query_scale[:, None],
+                weights["attn.in_proj_bias"] * query_scale,
+            ),
+            (norm(weights, "ln_2", epsilon), weights["mlp.c_fc.weight"] * scale, weights["mlp.c_fc.bias"] * scale),
+        ]
+        self.qkv, self.expand = (
+            NormedLinear(*parts, dtype)
+            if statistics is None
+            else Int8NormedLinear(*parts, dtype, statistics[index].to(query_scale.device))
+            for index, parts in enumerate(normed)
+        )
+        self.out = linear(weights, "attn.out_proj", dtype)
+        self.contract = FrozenLinear(weights["mlp.c_proj.weight"] / scale, weights["mlp.c_proj.bias"], dtype)
 
     def queries_keys_values(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        queries, keys, values = self.qkv(self.ln_1(x)).chunk(3, dim=-1)
+        queries, keys, values = self.qkv(x).chunk(3, dim=-1)
         return queries, keys, values
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.out(attended)
-        return x + self.contract(self.expand(self.ln_2(x), self.activation))
+        return x + self.contract(self.expand(x, self.activation))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.finish(x, attend(*self.queries_keys_values(x), self.heads))
+        return self.finish(x, attend(*self.queries_keys_values(x)))
+
+
+def load_blocks(
+    weights: Weights, dtype: torch.dtype, activation: str, epsilon: float = 1e-5, statistics: Tensor | None = None
+) -> list[Block]:
+    """`weights` begin with each block's number. `statistics` are ranges.py's, [blocks, 2, 3, width]."""
+    depths = range(len({name.partition(".")[0] for name in weights}))
+    return [
+        Block(under(f"{n}.", weights), dtype, activation, epsilon, None if statistics is None else statistics[n])
+        for n in depths
+    ]
 
 
 def cut_patches(images: Tensor, size: int) -> Tensor:

@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from clip.simple_tokenizer import SimpleTokenizer
 from torch import Tensor
 
-from apt_ood.clip.layers import Block, FrozenLinear, attend
+from apt_ood.clip.layers import Weights, attend, load_blocks, norm, under
+from apt_ood.clip.products import FrozenLinear
+from apt_ood.clip.weights import stock_clip
 from apt_ood.data.class_names import TEMPLATE, fill
 from apt_ood.errors import InputError
 
@@ -26,7 +27,10 @@ WINDOW = 32  # rows that attend together
 SENTENCES_AT_ONCE = 256
 INITIAL_STD = 0.02  # of a learned token
 
-tokenizer = cache(SimpleTokenizer)
+
+@cache
+def tokenizer() -> Any:
+    return stock_clip().simple_tokenizer.SimpleTokenizer()
 
 
 def tokenize(text: str) -> list[int]:
@@ -53,18 +57,17 @@ class Packed:
     learned_rows: Tensor  # the rows that hold a learned vector ...
     learned_index: Tensor  # ... and which one
     key_rows: Tensor  # [windows, keys]: the rows that each window of queries may need
-    mask: Tensor  # [windows, 1, WINDOW, keys]: which of those each query sees
+    mask: Tensor  # [windows, 1, WINDOW, keys]: 0 for those that each query sees, else minus infinity
     end_rows: Tensor  # [sentences]
 
 
 class TextEncoder:
-    def __init__(self, model: Any, dtype: torch.dtype, activation: str) -> None:
-        self.token_embeddings: Tensor = model.token_embedding.weight
-        self.positions: Tensor = model.positional_embedding
-        self.blocks = [Block(block, dtype, activation) for block in model.transformer.resblocks]
-        self.ln_final = model.ln_final
-        self.width: int = model.text_projection.shape[1]
-        self.project = FrozenLinear(model.text_projection.T, None, dtype)
+    def __init__(self, weights: Weights, dtype: torch.dtype, activation: str) -> None:
+        self.token_embeddings, self.positions = weights["token_embedding.weight"], weights["positional_embedding"]
+        self.blocks = load_blocks(under("transformer.resblocks.", weights), dtype, activation)
+        self.ln_final, self.dtype = norm(weights, "ln_final"), dtype
+        self.width = weights["text_projection"].shape[1]
+        self.project = FrozenLinear(weights["text_projection"].T, None, dtype)
 
     def pack(self, sentences: Sequence[list[int]]) -> Packed:
         """Lay out token lists, each from START to END."""
@@ -92,7 +95,7 @@ class TextEncoder:
             learned_rows=is_learned.nonzero()[:, 0],
             learned_index=tokens[is_learned] - FIRST_LEARNED,
             key_rows=key_rows,
-            mask=mask[:, None],
+            mask=torch.where(mask[:, None], 0, -torch.inf).to(self.dtype),
             end_rows=shared + lengths.cumsum(dim=0) - 1,
         )
 
@@ -106,7 +109,7 @@ class TextEncoder:
             queries = F.pad(queries, (0, 0, 0, -len(x) % WINDOW)).unflatten(0, (-1, WINDOW))
             # F.embedding is indexing whose gradient is summed in a fixed order.
             keys, values = F.embedding(packed.key_rows, keys), F.embedding(packed.key_rows, values)
-            attended = attend(queries, keys, values, block.heads, packed.mask).flatten(0, 1)[: len(x)]
+            attended = attend(queries, keys, values, packed.mask).flatten(0, 1)[: len(x)]
             if block is self.blocks[-1]:
                 x, attended = x[packed.end_rows], attended[packed.end_rows]
             x = block.finish(x, attended)

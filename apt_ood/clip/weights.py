@@ -5,6 +5,7 @@ Here every class or function that a file names becomes an empty shell, apart fro
 """
 
 import pickle
+import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -17,16 +18,30 @@ import torch
 from torch import Tensor
 
 from apt_ood import files
-from apt_ood.clip.image_encoder import PIXEL_MEAN, PIXEL_STD
 from apt_ood.errors import InputError
 
+PIXEL_MEAN = (0.48145466, 0.4578275, 0.40821073)
+PIXEL_STD = (0.26862954, 0.26130258, 0.27577711)
 HUB_FILE = "open_clip_model.safetensors"  # OpenAI's weights under OpenAI's names
-HUB = {  # name -> repository, pinned revision, and the start of Backbone.digest
-    "ViT-B/16": ("timm/vit_base_patch16_clip_224.openai", "977e3dd0ec55ab8da155f2fbeb6b5f54948b6e3d", "6311e55b77a8"),
-    "ViT-B/32": ("timm/vit_base_patch32_clip_224.openai", "a6f597a30f7b82c51704746581f9a4e41421e878", "5c8cf89a6e0a"),
-    "ViT-L/14": ("timm/vit_large_patch14_clip_224.openai", "18d0535469bb561bf468d76c1d73aa35156c922b", "5f7906d39bba"),
-    "RN50": ("timm/resnet50_clip.openai", "ec3d92cf63a5f9d591f0d611b736895966c73076", "c79c78c6bb8a"),
+HUB = {  # name -> repository and pinned revision
+    "ViT-B/16": ("timm/vit_base_patch16_clip_224.openai", "977e3dd0ec55ab8da155f2fbeb6b5f54948b6e3d"),
+    "ViT-B/32": ("timm/vit_base_patch32_clip_224.openai", "a6f597a30f7b82c51704746581f9a4e41421e878"),
+    "ViT-L/14": ("timm/vit_large_patch14_clip_224.openai", "18d0535469bb561bf468d76c1d73aa35156c922b"),
+    "RN50": ("timm/resnet50_clip.openai", "ec3d92cf63a5f9d591f0d611b736895966c73076"),
 }
+DIGESTS = {  # Backbone.digest of those revisions
+    "ViT-B/16": "6311e55b77a874a83ce7165b86d60fa873a4c468673f23991a3c926c33dad485",
+    "ViT-B/32": "5c8cf89a6e0ac5582b5752af4238de38f723d5f6be4d4a35ce05cab9e8413841",
+    "ViT-L/14": "5f7906d39bbac2f46f471cf32c7d3f1b2e23ba2fbede878e154fb5e028e34721",
+    "RN50": "c79c78c6bb8a5adf8de948a1501eb8f887602f1fed5be25fb73a81c48dbd12eb",
+}
+
+
+def stock_clip() -> Any:
+    """OpenAI's package. It imports torchvision, which takes longer than judging a photo, so it waits until needed."""
+    with warnings.catch_warnings(action="ignore"):  # clip-anytorch imports pkg_resources, which is deprecated
+        import clip
+    return clip
 
 
 def hub_file(repository: str, name: str, revision: str) -> Path:
@@ -44,8 +59,8 @@ def hub_file(repository: str, name: str, revision: str) -> Path:
 def weights_file(name: str, digest: str | None = None) -> Path:
     """`digest` is a stored run's. Release 0.1 pinned nothing, so its runs may need what it downloaded."""
     if name in HUB:
-        repository, revision, pinned = HUB[name]
-        return hub_file(repository, HUB_FILE, revision if (digest or pinned).startswith(pinned) else "main")
+        repository, revision = HUB[name]
+        return hub_file(repository, HUB_FILE, revision if digest in (None, DIGESTS[name]) else "main")
     if not Path(name).is_file():
         raise InputError(f"--backbone {name} is neither a file nor one of {', '.join(HUB)}.")
     return Path(name)
@@ -53,7 +68,7 @@ def weights_file(name: str, digest: str | None = None) -> Path:
 
 def stated_activation(path: Path, digest: str) -> str | None:
     """Tensor names do not tell it: it shows in OpenAI's own weights, a TorchScript archive or open_clip's config."""
-    if digest.startswith(tuple(pinned for *_, pinned in HUB.values())):
+    if digest in DIGESTS.values():
         return "quickgelu"
     if path.suffix != ".safetensors":
         with zipfile.ZipFile(path) as archive:

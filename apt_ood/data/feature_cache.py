@@ -5,6 +5,7 @@ A cache is never needed, so when it cannot be read or written the run goes on wi
 """
 
 import math
+import os
 import sqlite3
 import threading
 import zlib
@@ -69,7 +70,7 @@ class FeatureCache:
         if entry is None or entry[0] != checksum(key, entry[1] or b""):
             return None
         values, size = np.frombuffer(entry[1], dtype=np.float16), math.prod(shape)
-        return values[:size].reshape(shape) if len(values) >= size else None
+        return (values if -1 in shape else values[:size]).reshape(shape) if len(values) >= size else None
 
     def put(self, arrays: dict[str, np.ndarray]) -> None:
         finite = {key: values.tobytes() for key, values in arrays.items() if np.isfinite(values).all()}
@@ -88,3 +89,8 @@ class FeatureCache:
 
 def checksum(key: str, data: bytes) -> int:
     return zlib.crc32(data, zlib.crc32(key.encode()))
+
+
+def user_cache() -> FeatureCache:
+    """For what follows from the weights alone, and holds nothing of the user's."""
+    return FeatureCache(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apt-ood", max_gb=1)

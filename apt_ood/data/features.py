@@ -83,7 +83,7 @@ class FeatureSource:
     def second(self) -> Siglip | None:
         if self.second_name == "none":
             return None
-        return load_siglip(self.second_name, self.backbone.device, self.backbone.dtype)
+        return load_siglip(self.second_name, self.backbone.device, self.backbone.precision)
 
     def encoders(self, with_regions: bool, describe: bool) -> list[Encoder]:
         image = self.backbone.image
@@ -95,7 +95,9 @@ class FeatureSource:
         ]
         if describe and (second := self.second):
             shapes = dict.fromkeys(("siglip", "siglip middle"), (second.width,))
-            encoders.append(Encoder(f"{second.digest[:16]} {second.dtype} {image.resolution}", shapes, second.encode))
+            encoders.append(
+                Encoder(f"{second.digest[:16]} {second.precision} {image.resolution}", shapes, second.encode)
+            )
         return encoders
 
     def stream(
@@ -122,7 +124,8 @@ class FeatureSource:
                     except photos.UnreadablePhoto as error:
                         errors[path] = error
                 ahead.extend(islice(started, 1))
-                recent.append(new := {})
+                new: dict[str, Tensor] = {}
+                recent.append(new)
                 outputs = self._outputs(views, encoders, ChainMap(*reversed(recent)))
                 self.encoded += len({key.split(maxsplit=1)[0] for key in new})
                 if self.cache and new:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from apt_ood.clip.backbone import Backbone
-from apt_ood.clip.layers import FrozenLinear
+from apt_ood.clip.products import FrozenLinear
 from apt_ood.data.class_names import TEMPLATE
 from apt_ood.scoring.vocabulary import word_features
 

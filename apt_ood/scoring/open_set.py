@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apt_ood.clip.layers import FrozenLinear
+from apt_ood.clip.products import FrozenLinear
 from apt_ood.data.features import Descriptors, FeatureSource
 from apt_ood.scoring.gaussians import Gaussians, class_means, fit_gaussians
 

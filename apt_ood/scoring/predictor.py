@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from apt_ood import files, runs
-from apt_ood.cli import DEFAULT_ACCEPT, DEFAULT_SCORES
+from apt_ood.cli import DEFAULT_ACCEPT
 from apt_ood.data import folders, photos
 from apt_ood.data.class_names import match_classes
 from apt_ood.data.features import Batch
@@ -74,16 +74,20 @@ class Predictor:
         self.folder = runs.folder_of(Path(run))
         self.run = runs.read_run(self.folder)
         self.prompt_digest = hashlib.sha256((self.folder / runs.PROMPT).read_bytes()).hexdigest()
+        fitted = [*self.run.open_set, *["negwords"] * bool(self.run.negative_words), "glmcm"]
+        self.score = score or next(name for name in fitted if (name, second_encoder) != ("openset", "none"))
+        calibrated = self.stored_thresholds().get(self.score)
+        self.threshold: float | None = calibrated["threshold"] if calibrated else None
         model = {"backbone": backbone, "activation": activation, "device": device, "precision": precision}
-        model["second_encoder"] = second_encoder if score in (None, "openset") else "none"
+        model["second_encoder"] = second_encoder if self.score == "openset" else "none"
+        model["stored_precision"] = calibrated.get("precision", runs.Run.precision) if calibrated else None
         self.source = open_for([self.run], cache=cache and Path(cache), cache_gb=cache_gb, **model)
         self.scorer = from_run(self.source, self.run, str(run))
-        self.score = score or next(name for name in DEFAULT_SCORES if name in self.scorer.score_names)
         if self.score not in self.scorer.score_names:
             available = dict.fromkeys([*self.scorer.score_names, *self.run.open_set])
             raise InputError(f"--score {self.score} cannot be had here. This run has {', '.join(available)}.")
         self.scorer.score_names, self.is_open_set = [self.score], self.score in self.scorer.open_set
-        self.threshold: float | None = self.stored_thresholds().get(self.score, {}).get("threshold")
+        self.source.encoders(False, self.is_open_set)  # laid out now, rather than by each thread
         self.encoders = ["clip", "siglip"] if self.score == "openset" else ["clip"]
         stored, place = self.run.train_embeddings, self.source.backbone.device
         self.train_embeddings = joined(stored, self.encoders).to(place) if stored else None
@@ -185,6 +189,7 @@ class Predictor:
         )
         threshold = (calibration.approximate_threshold if cross_fit else calibration.threshold)(scores, accept)
         stored[self.score] = {"threshold": threshold, "accept": accept, "photos": len(scores), "approximate": cross_fit}
+        stored[self.score]["precision"] = self.source.backbone.precision.name
         record = {"format": THRESHOLDS_FORMAT, "prompt_sha256": self.prompt_digest, "scores": stored}
         with WRITING:
             files.write_json(self.folder / THRESHOLDS, record, in_run=True)

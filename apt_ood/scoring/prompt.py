@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from apt_ood.clip.layers import FrozenLinear
+from apt_ood.clip.products import FrozenLinear
 
 
 class Prompt:

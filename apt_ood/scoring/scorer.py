@@ -70,6 +70,7 @@ def open_for(trained: Sequence[runs.Run], **model: Any) -> FeatureSource:
         "activation": trained[0].activation,
         "second_encoder": second,
     }
+    own["stored_precision"] = trained[0].precision
     given = {name: value for name, value in model.items() if value is not None}
     return open_features(digest=trained[0].backbone_digest, **own | given)
 

@@ -1,9 +1,8 @@
 """General words and their text features: what else a photo might show.
 
-The features take half a minute on a CPU, so they are kept for each backbone in ~/.cache/apt-ood.
+The features take a while on a CPU, so they are kept for each backbone in ~/.cache/apt-ood.
 """
 
-import os
 from collections.abc import Set
 from contextlib import closing
 from functools import lru_cache
@@ -18,12 +17,11 @@ from apt_ood.clip.backbone import Backbone
 from apt_ood.clip.text_encoder import tokenizer
 from apt_ood.data import photos
 from apt_ood.data.class_names import fill, synonyms, wordnet_lemmas
-from apt_ood.data.feature_cache import FeatureCache
+from apt_ood.data.feature_cache import user_cache
 from apt_ood.data.lists import comparable, read_items
 from apt_ood.errors import InputError
 
 WORDS_AT_ONCE = 1024
-CACHE_GB = 1
 PHRASES = 12_000
 GENERAL_NOUNS = (
     *("area", "creature", "environment", "item", "landscape", "object", "pattern"),
@@ -58,13 +56,12 @@ def read_words(file: Path) -> set[str]:
 @lru_cache(maxsize=1)
 def word_features(backbone: Backbone, words: tuple[str, ...], template: str) -> Tensor:
     """Float32 [words, width], through float16 as image features are."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "apt-ood"
     starts, blocks = range(0, len(words), WORDS_AT_ONCE), []
-    with closing(FeatureCache(folder, CACHE_GB)) as cache:
+    with closing(user_cache()) as cache:
         for start in processes.progress(starts, desc="words", leave=False, delay=1):
             block = [fill(template, word) for word in words[start : start + WORDS_AT_ONCE]]
-            key = f"{backbone.key} {photos.digest(repr(block).encode()).hex()}"
-            features = cache.get(key, (len(block), backbone.text.width))
+            key = f"{backbone.digest[:16]} {backbone.precision.dtype} {photos.digest(repr(block).encode()).hex()}"
+            features = cache.get(key, (len(block), backbone.width))
             if features is None:
                 features = backbone.text.encode(block).half().cpu().numpy()
                 cache.put({key: features})
