@@ -11,8 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from apt_ood.clip.text_encoder import END, INITIAL_STD, START, TextEncoder, class_sentence, learned_tokens, tokenize
 from apt_ood.scoring.prompt import Prompt
 
-CPU_CLASS_CHUNK = 350  # keeps ImageNet-1k within 3 GB
-GPU_CLASS_CHUNK = 1000
+CLASS_CHUNK, FLOAT32_CLASS_CHUNK = 1000, 350  # either keeps ImageNet-1k within 3 GB
 
 
 class PromptLearner(nn.Module):
@@ -39,7 +38,7 @@ class PromptLearner(nn.Module):
             class_sentence(name, learned_tokens(index * n_ctx if class_specific else 0, n_ctx), class_position)
             for index, name in enumerate(class_names)
         ]
-        class_chunk = class_chunk or (CPU_CLASS_CHUNK if embeddings.is_cpu else GPU_CLASS_CHUNK)
+        class_chunk = class_chunk or (FLOAT32_CLASS_CHUNK if encoder.dtype == torch.float32 else CLASS_CHUNK)
         self.chunks = [encoder.pack(sentences[at : at + class_chunk]) for at in range(0, len(sentences), class_chunk)]
         shape = (len(class_names), n_ctx) if class_specific else (n_ctx,)
         start = embeddings[initial_words].expand(*shape, -1).clone() if initial_words else self.random_vectors(*shape)

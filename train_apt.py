@@ -39,7 +39,7 @@ def new_parser() -> argparse.ArgumentParser:
     add("--ctx-init", default="", metavar="WORDS", help="start the context from these words, and take their length")
     add("--class-specific", action="store_true", help="one context for each class")
     add("--class-position", choices=["end", "middle", "front"], default="end", help="of the class name in the context")
-    add("--class-chunk", type=positive_int, help="classes in memory at once (default: 350; 1000 on CUDA)")
+    add("--class-chunk", type=positive_int, help="classes in memory at once (default: 1000; 350 in float32)")
 
     add = parser.add_argument_group("loss on ID photos").add_argument
     add("--method", default="sct", help="L_ID of Eq. 9: sct, locoop, coop, idlike, or yours in methods.py")
