@@ -95,10 +95,9 @@ def load_blocks(
 ) -> list[Block]:
     """`weights` begin with each block's number. `statistics` are ranges.py's, [blocks, 2, 3, width]."""
     depths = range(len({name.partition(".")[0] for name in weights}))
-    return [
-        Block(under(f"{n}.", weights), dtype, activation, epsilon, None if statistics is None else statistics[n])
-        for n in depths
-    ]
+    # The first block stays in floats: in 8 bits it alone would make half of SigLIP's error.
+    ranges = [statistics[n] if n and statistics is not None else None for n in depths]
+    return [Block(under(f"{n}.", weights), dtype, activation, epsilon, ranges[n]) for n in depths]
 
 
 def cut_patches(images: Tensor, size: int) -> Tensor:

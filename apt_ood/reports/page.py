@@ -2,7 +2,6 @@
 
 import base64
 import io
-import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -94,7 +93,7 @@ def pairs(title: str, verdicts: Sequence[Verdict], class_of: Mapping[str, str]) 
         result, nearest = each.result, each.result.nearest or ""
         verdict = result.prediction if result.known or each.label not in (None, result.prediction) else "unknown"
         caption = f"<b>{escape(each.label or each.set)}</b>, called <b>{escape(str(verdict))}</b>"
-        names = f"{os.path.basename(result.path)}; beside it {os.path.basename(nearest)}, of {class_of.get(nearest)}"
+        names = ", beside ".join("/".join(Path(path).parts[-2:]) for path in (result.path, nearest))
         pictures = thumbnail(result.path) + (thumbnail(nearest) if nearest in class_of else "")
         figures.append(
             f"<figure>{pictures}<figcaption>{caption}<br><small>{escape(names)}</small></figcaption></figure>"

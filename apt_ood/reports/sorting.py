@@ -16,7 +16,7 @@ from apt_ood.data.lists import comparable
 from apt_ood.errors import printable
 from apt_ood.scoring.gaussians import class_means
 from apt_ood.scoring.predictor import Prediction, Predictor
-from apt_ood.scoring.vocabulary import nouns, word_features
+from apt_ood.scoring.vocabulary import presentable_nouns, word_features
 
 MOST_CLUSTERED = 3000  # the rest join the nearest group: clustering takes memory for every pair
 LOOSENESS = 0.5  # photos group up to this far from the distance within the known classes towards that between them
@@ -54,14 +54,15 @@ def unknown_names(predictor: Predictor, embeddings: Tensor) -> list[str]:
     groups = group(embeddings, group_radius(predictor.train_embeddings.cpu(), run.train_labels))
     words, everyday, known = (
         run.negative_words["words"].split("\n"),
-        set(nouns()),
+        presentable_nouns(),
         set(map(comparable, run.class_names)),
     )
     features = word_features(backbone, tuple(words), run.negative_words["template"]).cpu()
     is_free = torch.tensor([word in everyday and comparable(word) not in known for word in words])
+    setting = predictor.train_embeddings.mean(dim=0).cpu() / 2  # what all the photos share names no group
     names: dict[int, str] = {}
     for number, _ in Counter(groups.tolist()).most_common():
-        fits = features @ embeddings[groups == number, : features.shape[1]].mean(dim=0)
+        fits = features @ (embeddings[groups == number].mean(dim=0) - setting)[: features.shape[1]]
         best = [words[index] for index in fits.masked_fill(~is_free, -1).topk(3).indices]
         options = [best[0], ", ".join(best[:2]), ", ".join(best), f"{best[0]} {number}"]
         names[number] = next(name for name in options if name not in names.values())

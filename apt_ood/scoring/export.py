@@ -58,8 +58,7 @@ def write_onnx(run: Path, path: Path, score: str | None, **model: Any) -> None:
         raise InputError("--export needs the extra of that name: pip install '.[export]'")
     with warnings.catch_warnings(action="ignore"), torch.backends.mkldnn.flags(enabled=False):
         forget_encoders()  # those hold their weights in oneDNN's layout
-        # Without oneDNN this gives float32, and for a threshold in 8 bits the same rounding in floats.
-        model |= {"device": "cpu", "precision": None, "cache": None}
+        model |= {"device": "cpu", "precision": "float32", "cache": None}
         predictor = Predictor(run, score, **model)
         forget_encoders()
         if predictor.threshold is None:

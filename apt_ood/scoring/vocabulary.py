@@ -3,6 +3,7 @@
 The features take a while on a CPU, so they are kept for each backbone in ~/.cache/apt-ood.
 """
 
+import pkgutil
 from collections.abc import Set
 from contextlib import closing
 from functools import lru_cache
@@ -32,6 +33,12 @@ GENERAL_NOUNS = (
 def nouns() -> tuple[str, ...]:
     """The names of ImageNet-21k's classes."""
     return tuple(sorted({lemmas[0].lower() for lemmas in wordnet_lemmas().values()}))
+
+
+def presentable_nouns() -> set[str]:
+    """The common classes of its winter 2021 release, which dropped the offensive names for people."""
+    wnids = pkgutil.get_data("timm.data", "_info/imagenet21k_miil_w21_synsets.txt") or b""
+    return {synonyms(wnid)[0].lower() for wnid in wnids.decode().split()}
 
 
 def phrases() -> tuple[str, ...]:
