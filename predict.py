@@ -28,9 +28,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--output", type=cli.file_ending(".csv"), metavar="FILE.csv", help="write a CSV file instead of a table")
     add("--regions", type=Path, metavar="DIR", help="draw the regions behind each photo's score into this folder")
     add("--sort", type=Path, metavar="DIR", help="copy the photos into class folders, and groups of unknown ones")
-    add(
-        "--export", type=cli.file_ending(".onnx"), metavar="FILE.onnx", help="write the calibrated detector as one file"
-    )
+    add("--export", type=cli.file_ending(".onnx"), metavar="FILE.onnx", help="write the detector as one ONNX file")
     cli.add_model_flags(parser)
     args = parser.parse_intermixed_args(argv)
     if not args.photos and (args.output or args.regions or args.sort or not (args.calibrate or args.export)):
@@ -65,6 +63,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     pictures = [args.regions / name for name in names] if args.regions else []
     inputs, model = [*args.photos, args.calibrate], cli.model_options(args)
     files.keep_apart([args.sort], inputs)
+    if args.sort and (inside := [path for path in args.photos if path.resolve().is_relative_to(args.sort.resolve())]):
+        raise InputError(f"--sort {args.sort} holds the input {inside[0]}, and might write into it. Choose another.")
     files.prepare([*filter(None, [args.output, args.export]), *pictures], inputs, args.cache)
     if paths or args.calibrate:
         predictor = Predictor(args.run, args.score, **model)

@@ -15,11 +15,11 @@ from apt_ood.errors import InputError
 
 LEDGER = ".apt-ood-outputs"  # in each output folder: a line of digest and name for every file written there
 # Release 0.1 kept no ledger. Its tables and plots are known by how they begin.
+EARLY_SPLIT, EARLY_RECORD = b"# Results\n\n- Photos\\: train ", b'{\n "format": 1,\n "inputs": "'
 EARLY_TABLES = (
     *(b"path,prediction,score,known,error\r\n", b"path,class,reason,detail\r\n", b"run,set,path,left,top,right,"),
     *(b"run,set,path,label,prediction,mcm,glmcm", b"method,score,source,runs,ood,fpr95,", b'[\n {\n  "run": "'),
-    *(b"# Results\n\n| Method | Score | Runs |", b"# Results\n\n- Photos\\: train ", b"% FPR95 / AUROC in percent"),
-    b'{\n "format": 1,\n "inputs": "',
+    *(b"# Results\n\n| Method | Score | Runs |", b"% FPR95 / AUROC in percent", EARLY_RECORD),
 )
 EARLY_PLOT = re.compile(rb"(histograms|roc|sweep|fig[26]|\d+-.*)\.png .*Matplotlib.*pHYs\0\0\x10\xeb", re.DOTALL)
 
@@ -37,13 +37,23 @@ def is_ours(path: Path) -> bool:
     lines = ledger.read_text(errors="replace").splitlines() if ledger.exists() else []
     if entries := [line for line in lines if line.endswith(ending)]:
         return _sha256(path) + ending in entries
-    if path.suffix.lower() == ".txt":  # a list of 0.1 is known by what was written beside it
-        is_split = path.stem in ("train", "calibration", "test", "names")
-        beside = [path.with_suffix(".inputs.json"), *[path.with_name("report.md")] * is_split]
-        return any(is_ours(each) and json.dumps(each.name) not in "".join(lines) for each in beside)
+    # A list of 0.1 is known by what was written beside it.
+    if path.name in ("train.txt", "calibration.txt", "test.txt", "names.txt") and is_early(
+        path.with_name("report.md"), EARLY_SPLIT
+    ):
+        return True
+    if path.suffix.lower() == ".txt":
+        record = path.with_suffix(".inputs.json")
+        return is_early(record, EARLY_RECORD) and json.dumps(record.name) not in "".join(lines)
+    return is_early(path, *EARLY_TABLES)
+
+
+def is_early(path: Path, *beginnings: bytes) -> bool:
+    if not path.is_file():
+        return False
     with open(path, "rb") as file:
         start = file.read(200)
-    return start.startswith(EARLY_TABLES) or bool(EARLY_PLOT.match(os.fsencode(path.name) + b" " + start))
+    return start.startswith(beginnings) or bool(EARLY_PLOT.match(os.fsencode(path.name) + b" " + start))
 
 
 def check_replaceable(path: Path) -> None:

@@ -26,6 +26,7 @@ from apt_ood.errors import InputError, first_few
 FORMAT = 2  # of run.json and the .pt files. Format 1 lacks the entries that have a default here.
 SETTINGS, PROGRESS, LOG = "run.json", "progress.pt", "log.jsonl"
 LOCK = ".lock"
+ONLY_RECORDED = ("flags", "code", "precision")  # of the settings; the flags are compared one by one
 SHORT = 8  # digits of a digest that people read
 PROMPT, DETECTOR = "prompt.pt", "detector.pt"  # a finished run has one of them
 LIBRARIES = ("torch", "numpy", "pillow")
@@ -189,11 +190,7 @@ def differences(stored: dict[str, Any], wanted: dict[str, Any], defaults: dict[s
     """A flag that came after the stored run counts as its default. A digest that came after it cannot be compared."""
     flags = defaults | stored["flags"]
     changed = [name for name in defaults if flags[name] != wanted["flags"][name]]
-    inputs = [
-        name
-        for name in wanted
-        if name not in ("flags", "code", "precision") and stored.get(name, wanted[name]) != wanted[name]
-    ]
+    inputs = [name for name in wanted if name not in ONLY_RECORDED and stored.get(name, wanted[name]) != wanted[name]]
     changes = [f"--{name.replace('_', '-')} was {flags[name]}" for name in changed]
     return changes or [f"other {name.replace('_', ' ')}" for name in inputs]
 

@@ -180,6 +180,8 @@ def test_sorting_copies_and_never_replaces(own_run, data, tmp_path):
     for result in results:
         place = copies[Path(result.path).read_bytes()]
         assert (place[0], len(place)) == ((result.prediction, 2) if result.known else ("unknown", 3))
+    with pytest.raises(InputError, match="holds the input"):
+        call(predict, own_run, mine.parent, "--sort", folder)
     names = ["../a", "Unknown", "a/b", "a:b", ".."]
     assert list(sorting.folder_names(names).values()) == ["_a", "Unknown_", "a_b", "a_b_", "_"]
 

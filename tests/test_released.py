@@ -5,6 +5,7 @@ fixed_weights(). The "-stopped" runs were interrupted after a checkpoint.
 """
 
 import re
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 import timm
 import torch
 from clip.model import CLIP
-from helpers import ROOT, call, context_of, read_csv, read_json, read_log, snapshot
+from helpers import CLASSES, ROOT, call, context_of, draw_classes, read_csv, read_json, read_log, snapshot
 from safetensors.torch import save_file
 
 import build_aux
@@ -24,6 +25,8 @@ import report
 import train_aplgos
 import train_apt
 from apt_ood.errors import InputError
+from apt_ood.scoring.predictor import Predictor
+from tools import own_photos
 
 MODEL = "--backbone clip.safetensors --device cpu"
 SCT = f"--train train --aux pool --epochs 3 --aux-batch-size 3 --n-ctx 2 {MODEL}"
@@ -126,3 +129,16 @@ def test_object_detectors_count_as_finished_resume_and_score(capsys):
     (after,) = read_json(Path("boxes/results.json"))
     for name in ("fpr95", "auroc", "map50", "box_threshold", "n_id", "n_ood"):
         assert after[name] == pytest.approx(before[name], rel=0.02)
+
+
+def test_the_own_photos_folder_is_updated_and_its_detector_kept():
+    """Laid out as 0.1's recipe did, around one of its runs."""
+    folder, before = draw_classes(Path("mine"), CLASSES, 5), snapshot(Path("sct"))
+    shutil.copytree("sct", "out/run")
+    shutil.copy("verdicts.csv", "out")
+    Path("out/report.md").write_text("# Results\n\n- Photos\\: train 6, calibration 6, test 0\n")
+    for name in ("train", "calibration", "test", "names"):
+        shutil.copy("sct/train_photos.txt", f"out/{name}.txt")
+    call(own_photos, folder, *MODEL.split(), "--activation=quickgelu", "--output", "out", "--", "--epochs=1")
+    assert all(Path("out/earlier/1", path.name).read_bytes() == data for path, data in before.items())
+    assert Predictor("out/run").score == "openset_clip" and Predictor("out/earlier/1").score == "negwords"

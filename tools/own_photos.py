@@ -53,16 +53,8 @@ from apt_ood.scoring import calibration
 from apt_ood.scoring.predictor import THRESHOLDS, Predictor
 
 VIEWS = 1  # the default score does not use the tuned prompt, so it is trained cheaply
-OUTPUTS = (
-    "train.txt",
-    "calibration.txt",
-    "test.txt",
-    "names.txt",
-    "aux.txt",
-    "tested.json",
-    "verdicts.csv",
-    "report.html",
-)
+LISTS = ("train.txt", "calibration.txt", "test.txt", "names.txt", "aux.txt")
+OUTPUTS = (*LISTS, "tested.json", "verdicts.csv", "report.html")
 
 
 def examples_of_unknowns(aux: Path, classes: Classes, names: list[str], others: list[str]) -> Classes:
@@ -70,13 +62,9 @@ def examples_of_unknowns(aux: Path, classes: Classes, names: list[str], others: 
     pool = folders.photos_by_class(aux)
     same_name = match_classes(list(filter(None, pool)), list(classes), names)
     copies = likeness.copies_among(all_photos(pool), all_photos(classes) + others)
-    kept = {
-        label: [path for path in paths if path not in copies] for label, paths in pool.items() if label not in same_name
-    }
-    if dropped := [
-        *(f"the known class {label}" for label in same_name),
-        *(f"{one} (a copy of {two})" for one, two in copies.items()),
-    ]:
+    kept = {label: [path for path in pool[label] if path not in copies] for label in pool if label not in same_name}
+    dropped = [f"the known class {label}" for label in same_name]
+    if dropped := dropped + [f"{path} (a copy of {other})" for path, other in copies.items()]:
         warn(f"left out of --aux: {first_few(dropped, 3)}.")
     if not all_photos(kept):
         raise InputError(f"nothing of --aux {aux} is left. Give other photos than the known and the --unknown ones.")
@@ -147,6 +135,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     held_out = output / "calibration.txt" if all_photos(parts["calibration"]) else []
     predictor.calibrate(held_out, args.accept, cross_fit=not is_exact)
     if run.name == "next":
+        if files.is_early(output / "report.md", files.EARLY_SPLIT):  # 0.1's report goes with its detector
+            (output / "report.md").rename(output / "run/report.md")
         set_aside(output / "run")
         predictor.folder = run.rename(output / "run")
     write_judgement(output, predictor, latest_earlier(output, model), parts, aux, unknown)

@@ -61,14 +61,9 @@ class Block:
         query_scale = F.pad(weights["ln_1.bias"].new_full((width,), HEAD_WIDTH**-0.5), (0, 2 * width), value=1)
         # QuickGELU(x) = silu(1.702 x) / 1.702: with the constants in the weights it is one fused operation.
         scale, self.activation = (QUICK_GELU_SCALE, "silu") if activation == "quickgelu" else (1, activation)
-        normed = [
-            (
-                norm(weights, "ln_1", epsilon),
-                weights["attn.in_proj_weight"] * query_scale[:, None],
-                weights["attn.in_proj_bias"] * query_scale,
-            ),
-            (norm(weights, "ln_2", epsilon), weights["mlp.c_fc.weight"] * scale, weights["mlp.c_fc.bias"] * scale),
-        ]
+        qkv = weights["attn.in_proj_weight"] * query_scale[:, None], weights["attn.in_proj_bias"] * query_scale
+        expand = weights["mlp.c_fc.weight"] * scale, weights["mlp.c_fc.bias"] * scale
+        normed = [(norm(weights, "ln_1", epsilon), *qkv), (norm(weights, "ln_2", epsilon), *expand)]
         self.qkv, self.expand = (
             NormedLinear(*parts, dtype)
             if statistics is None

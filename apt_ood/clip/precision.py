@@ -55,7 +55,10 @@ def fastest_float(device: torch.device) -> str:
 def pick_precision(name: str | None, stored: str | None, backbone: str, device: torch.device) -> Precision:
     """The flag's; else that of a stored run or threshold; else the fastest that is measured to keep the results."""
     if not (name := name or (stored and usable(stored, device))) and device.type == "cpu":
-        name = "int8" if backbone == DEFAULT_BACKBONE and has_int8() else None if backbone in HUB else "float32"
+        if backbone == DEFAULT_BACKBONE and has_int8():
+            name = "int8"
+        elif backbone not in HUB:
+            name = "float32"
     dtype = fastest_float(device) if name in (None, "int8") else str(name)
     return Precision(getattr(torch, dtype), name == "int8")
 

@@ -25,12 +25,8 @@ APPROXIMATE_NOTE = "There are too few photos to hold out, so the threshold comes
 
 def judge(predictor: Predictor, test: Classes, unknown: Classes) -> list[Verdict]:
     names = dict(zip(predictor.run.labels, predictor.scorer.display_names, strict=True))
-    sets = [("test", names.get(label, label), paths) for label, paths in test.items()]
-    truth = [
-        (name, label)
-        for name, label, paths in [*sets, *((name, None, paths) for name, paths in unknown.items())]
-        for _ in paths
-    ]
+    truth: list[tuple[str, str | None]] = [("test", names.get(label, label)) for label in test for _ in test[label]]
+    truth += [(name, None) for name in unknown for _ in unknown[name]]
     results = map(brief, predictor.stream(all_photos(test) + all_photos(unknown)))
     return [Verdict(*each, result) for each, result in zip(truth, results, strict=True)]
 
@@ -39,9 +35,8 @@ def left_out(predictor: Predictor, paths: list[str], labels: Tensor) -> list[Ver
     """Training photos as if each were new, beside the nearest of the others."""
     names, embeddings, verdicts = predictor.scorer.display_names, predictor.train_embeddings, []
     assert embeddings is not None and predictor.threshold is not None
-    for row, score, best in zip(
-        *(predictor.run.left_out[name].tolist() for name in ("rows", "scores", "predictions")), strict=True
-    ):
+    columns = (predictor.run.left_out[name].tolist() for name in ("rows", "scores", "predictions"))
+    for row, score, best in zip(*columns, strict=True):
         nearest = paths[(embeddings @ embeddings[row]).topk(2).indices[1]]
         result = Prediction(paths[row], names[best], score, score >= predictor.threshold, nearest=nearest)
         verdicts.append(Verdict("left out", names[labels[row]], result))
@@ -71,23 +66,17 @@ def write_judgement(
     calibrated = predictor.stored_thresholds()[predictor.score]
     threshold, accept = calibrated["threshold"], calibrated["accept"]
     paths = [os.path.abspath(path) for path in all_photos(parts["train"])]
-    labels = predictor.run.train_labels
-    names, detector, source = (
-        predictor.scorer.display_names,
-        predictor.scorer.open_set[predictor.score],
-        predictor.source,
-    )
+    labels, names, source = predictor.run.train_labels, predictor.scorer.display_names, predictor.source
     trained_on, verdicts = left_out(predictor, paths, labels), judge(predictor, parts["test"], unknown)
     tested = {each.label for each in verdicts}
     stand_ins = [each for each in trained_on if each.label not in tested]
     verdicts += stand_ins
 
     unknowns = fitting.examples_of_unknowns(source, all_photos(aux), set())
-    x, words = source.descriptors(paths), detector.words
+    x, words = source.descriptors(paths), predictor.scorer.open_set[predictor.score].words
     ranks = look_alike_ranks(x, labels.to(source.backbone.device), words.names, words.general, unknowns)
-    figures = {"Photos": ", ".join(f"{name} {len(all_photos(part))}" for name, part in parts.items())} | page.summary(
-        verdicts
-    )
+    figures = {"Photos": ", ".join(f"{name} {len(all_photos(part))}" for name, part in parts.items())}
+    figures |= page.summary(verdicts)
     estimate = f"about {np.mean(ranks <= 1 - accept):.0%}" if len(ranks) else "needs three classes of two photos"
     figures["Look-alike unknowns rejected, estimated"] = estimate
     notes = [ESTIMATE_NOTE, *[STAND_IN_NOTE] * bool(stand_ins), *[APPROXIMATE_NOTE] * calibrated["approximate"]]
@@ -97,16 +86,6 @@ def write_judgement(
     files.write_csv(output / "verdicts.csv", [*VERDICT_COLUMNS, "set", "label"], rows)
     suspects = sorted((each for each in trained_on if not each.is_right), key=lambda each: -(each.result.score or 0))
     class_of = {path: names[label] for path, label in zip(paths, labels, strict=True)}
-    page.write_page(
-        output / "report.html",
-        figures,
-        notes,
-        verdicts,
-        suspects,
-        class_of,
-        threshold,
-        accept,
-        ranks,
-        comparison,
-    )
+    file = output / "report.html"
+    page.write_page(file, figures, notes, verdicts, suspects, class_of, threshold, accept, ranks, comparison)
     print(tables.align(list(figures.items())), *notes[1:], *[tables.align(comparison)] * bool(comparison), sep="\n")

@@ -20,7 +20,7 @@ from apt_ood.data import photos
 from apt_ood.data.class_names import fill, synonyms, wordnet_lemmas
 from apt_ood.data.feature_cache import user_cache
 from apt_ood.data.lists import comparable, read_items
-from apt_ood.errors import InputError
+from apt_ood.errors import warn
 
 WORDS_AT_ONCE = 1024
 PHRASES = 12_000
@@ -56,7 +56,7 @@ def read_words(file: Path) -> set[str]:
     """The words of a list, in which a wnid stands for all its synonyms."""
     words = {comparable(word) for item in read_items(file) for word in synonyms(item)}
     if not words & set(map(comparable, general_words())):
-        raise InputError(f"--exclude-words {file} has none of the general words. Give one a line, or commas between.")
+        warn(f"--exclude-words {file} has none of the general words, which go one a line or between commas.")
     return words
 
 
