@@ -141,4 +141,7 @@ def test_the_own_photos_folder_is_updated_and_its_detector_kept():
         shutil.copy("sct/train_photos.txt", f"out/{name}.txt")
     call(own_photos, folder, *MODEL.split(), "--activation=quickgelu", "--output", "out", "--", "--epochs=1")
     assert all(Path("out/earlier/1", path.name).read_bytes() == data for path, data in before.items())
-    assert Predictor("out/run").score == "openset_clip" and Predictor("out/earlier/1").score == "negwords"
+    assert (
+        Predictor("out/run").score == "openset_clip"
+        and Predictor("out/earlier/1", backbone="clip.safetensors").score == "negwords"
+    )
