@@ -1,5 +1,6 @@
 """What a run trains on: the few-shot draw, the auxiliary photos, and the photos and views of each step."""
 
+import math
 import os
 import random
 from collections.abc import Iterable, Sequence
@@ -107,21 +108,22 @@ class Schedule:
     crops: int  # views of an ID photo in a step
     views: int | None  # to cycle through
     seed: int
+    partial_batch: bool = False  # Dassl drops a last one
 
     @property
-    def steps_per_epoch(self) -> int:
-        return max(1, len(self.id_paths) // self.batch_size)  # as in Dassl, a last partial batch is dropped
+    def steps_per_pass(self) -> int:
+        return max(1, (math.ceil if self.partial_batch else math.floor)(len(self.id_paths) / self.batch_size))
 
     def view(self, draw: int) -> int:
         return draw % self.views if self.views else draw
 
     def id_indices(self, step: int) -> list[int]:
-        epoch, batch = divmod(step, self.steps_per_epoch)
-        order = shuffled(len(self.id_paths), f"id {self.seed} {epoch}")
+        lap, batch = divmod(step, self.steps_per_pass)
+        order = shuffled(len(self.id_paths), f"id {self.seed} {lap}")
         return order[batch * self.batch_size : (batch + 1) * self.batch_size]
 
     def id_requests(self, step: int) -> list[Request]:
-        first = step // self.steps_per_epoch * self.crops
+        first = step // self.steps_per_pass * self.crops
         views = [self.view(draw) for draw in range(first, first + self.crops)]
         return [(self.id_paths[index], view) for index in self.id_indices(step) for view in views]
 
@@ -134,6 +136,6 @@ class Schedule:
         size = self.aux_batch_size if self.aux_paths else 0
         return list(map(self.aux_draw, range(step * size, (step + 1) * size)))
 
-    def aux_drawn(self, epochs: int) -> list[str]:
-        draws = epochs * self.steps_per_epoch * self.aux_batch_size
+    def aux_drawn(self, passes: int) -> list[str]:
+        draws = passes * self.steps_per_pass * self.aux_batch_size
         return [self.aux_draw(draw)[0] for draw in range(min(draws, len(self.aux_paths)))]

@@ -89,6 +89,33 @@ def idlike_diversity(ood_features: Tensor) -> Tensor:
     return (ood_features @ ood_features.T).triu(diagonal=1).relu().sum() / max(pairs, 1)
 
 
+def gallop_global(logits: Tensor, labels: Tensor, generator: torch.Generator) -> Tensor:
+    """GalLoP's prompt dropout: each photo meets one of the global prompts. `logits` is [photos, classes, prompts]."""
+    drawn = torch.randint(logits.shape[2], (len(logits), 1, 1), generator=generator, device=logits.device)
+    return F.cross_entropy(logits.take_along_dim(drawn, dim=2)[:, :, 0], labels)
+
+
+def gallop_local(logits: Tensor, labels: Tensor) -> Tensor:
+    """GalLoP: the mean cross-entropy of the local prompts, on their best regions' [photos, classes, prompts]."""
+    return F.cross_entropy(logits, labels[:, None].expand(-1, logits.shape[2]))
+
+
+def lsn_positive(logits: Tensor, labels: Tensor) -> Tensor:
+    """LSN's code hands probabilities to the cross-entropy, so the softmax is taken twice."""
+    return F.cross_entropy(logits.softmax(dim=-1), labels)
+
+
+def lsn_negative(cosines: Tensor, labels: Tensor) -> Tensor:
+    """LSN: a photo should be farthest from its own class's negative prompt."""
+    return lsn_positive(20 * (1 - cosines), labels)
+
+
+def lsn_diversity(negatives: Tensor, own: int) -> Tensor:
+    """LSN: the mean cosine of one of the sets [sets, classes, width] to the others, within each class."""
+    others = torch.cat([negatives[:own], negatives[own + 1 :]]).detach()
+    return (negatives[own] * others).sum(dim=-1).mean()
+
+
 # Losses on auxiliary photos. Eq. 9 adds one of them to any of the losses above.
 
 

@@ -196,7 +196,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.batch_size < processes.count():
         raise InputError(f"--batch-size must be at least the number of processes, {processes.count()}.")
     files.keep_apart([args.output], chain(*args.train))
-    stored_backbone = runs.backbone_of(args.output, args.activation)
+    stored_backbone = runs.backbone_of(args.output, args.backbone, args.activation)
     scenes, classes = read_data(args)
     sentences = read_entries(args.sentences) if args.sentences else list(SENTENCES)
     if not sentences:

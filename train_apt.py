@@ -11,7 +11,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -35,20 +35,20 @@ def new_parser() -> argparse.ArgumentParser:
     add("--exclude-words", type=Path, metavar="FILE", help="words or wnids to leave out of the general words")
 
     add = parser.add_argument_group("prompt").add_argument
-    add("--n-ctx", type=positive_int, default=16, help="context tokens")
-    add("--ctx-init", default="", metavar="WORDS", help="start the context from these words, and take their length")
+    add("--n-ctx", type=positive_int, help="context tokens, drawn at random (default: 16; GalLoP: 'a photo of a')")
+    add("--ctx-init", metavar="WORDS", help="start the context from these words, and take their length")
     add("--class-specific", action="store_true", help="one context for each class")
     add("--class-position", choices=["end", "middle", "front"], default="end", help="of the class name in the context")
     add("--class-chunk", type=positive_int, help="classes in memory at once (default: 1000; 350 in float32)")
 
     add = parser.add_argument_group("loss on ID photos").add_argument
-    add("--method", default="sct", help="L_ID of Eq. 9: sct, locoop, coop, idlike, or yours in methods.py")
+    add("--method", default="sct", help="L_ID of Eq. 9: sct, locoop, coop, idlike, gallop, lsn, or yours in methods.py")
     add("--top-k", type=positive_int, help="background has the true class outside its top K (default: 20%% of classes)")
     add("--ood-weight", type=weight, help="lambda of Eq. 2 and 3 (default: 0.25; 0.3 for IDLike's outlier term)")
     add("--crops", type=positive_int, default=256, help="IDLike: crops of a photo in a step")
     add("--kept-crops", type=positive_int, help="IDLike: crops kept as ID, and as outliers (default: an eighth)")
     add("--ood-prompts", type=positive_int, default=100, help="IDLike: learned OOD prompts")
-    add("--diversity-weight", type=weight, default=0.2, help="IDLike: weight of the term that spreads them out")
+    add("--diversity-weight", type=weight, help="of the term that spreads prompts out (IDLike 0.2; LSN 1)")
 
     add = parser.add_argument_group("loss on auxiliary photos").add_argument
     add("--aux-loss", default="apt", help="apt (Eq. 8), foreground, oe, energy, or yours in methods.py")
@@ -60,14 +60,17 @@ def new_parser() -> argparse.ArgumentParser:
     add("--id-margin", type=float, default=-31.0, help="EnergyOE: ID energies are pushed below this")
     add("--aux-margin", type=float, default=-27.0, help="EnergyOE: auxiliary energies are pushed above this")
 
-    add = parser.add_argument_group("SGD with a cosine schedule; for IDLike, AdamW at a constant rate").add_argument
-    add("--epochs", type=positive_int, help="(default: 25; IDLike 3)")
-    add("--batch-size", type=positive_int, help="ID photos in a step (default: 32; IDLike 1)")
-    add("--aux-batch-size", type=positive_int, help="auxiliary photos in a step (default: 64; IDLike 2 a kept ID crop)")
-    add("--lr", type=positive_float, help="(default: 0.002; IDLike 0.005)")
-    add("--weight-decay", type=weight, help="(default: 0.0005; IDLike 0.01)")
+    add = parser.add_argument_group(
+        "optimiser (the paper's defaults; docs/method.md has the other methods')"
+    ).add_argument
+    add("--epochs", type=positive_int, help="(default: 25)")
+    add("--batch-size", type=positive_int, help="ID photos in a step (default: 32)")
+    add("--aux-batch-size", type=positive_int, help="auxiliary photos in a step (default: 64)")
+    add("--lr", type=positive_float, help="(default: 0.002)")
+    add("--negative-lr", type=positive_float, default=0.002, help="LSN: of its negative prompts")
+    add("--weight-decay", type=weight, help="(default: 0.0005)")
     add("--momentum", type=fraction, default=0.9, help="of SGD")
-    add("--warmup-epochs", type=natural_int, default=1, help="epochs at --warmup-lr")
+    add("--warmup-epochs", type=natural_int, help="epochs at --warmup-lr (default: 1)")
     add("--warmup-lr", type=weight, default=1e-5, help="rate during the warm-up")
     cli.add_model_flags(parser)
     return parser
@@ -81,12 +84,12 @@ from torch import Tensor
 
 from apt_ood import files, processes, runs
 from apt_ood.data.class_names import announce
-from apt_ood.data.features import FeatureSource, open_features
+from apt_ood.data.features import Batch, FeatureSource, open_features
 from apt_ood.scoring.fitting import fit_detectors
 from apt_ood.scoring.open_set import encode_names
 from apt_ood.scoring.vocabulary import read_words
 from datasets import Schedule, read_training_data
-from methods import AUX_LOSSES, METHODS, IdBatch, step_losses
+from methods import AUX_LOSSES, METHODS, IdBatch, paper_defaults, step_losses
 from prompt_learner import PromptLearner
 
 MACHINE_FLAGS = ("output", "class_chunk", *cli.MODEL_FLAGS)  # a run stays the same wherever it lies and runs
@@ -110,36 +113,55 @@ def settings(**flags: Any) -> argparse.Namespace:
     for flag, name, known in [("--method", args.method, [*METHODS]), ("--aux-loss", args.aux_loss, [*AUX_LOSSES])]:
         if name not in known:
             raise InputError(f"{flag} {name} is not one of those in methods.py: {', '.join(known)}.")
-    defaults = METHODS[args.method].defaults(args)
+    defaults = paper_defaults(args) | METHODS[args.method].defaults(args)
     vars(args).update({name: value for name, value in defaults.items() if getattr(args, name) is None})
     return args
+
+
+def turns_of(args: argparse.Namespace) -> list[list[int]]:
+    """For each epoch, its passes over the photos, as indices into the method's turns."""
+    turns = METHODS[args.method].turns
+    return [[at for at, turn in enumerate(turns) if epoch < turn.epochs(args)] for epoch in range(args.epochs)]
 
 
 def tune(
     args: argparse.Namespace, learner: PromptLearner, source: FeatureSource, schedule: Schedule, targets: Tensor
 ) -> None:
     method, device, scale = METHODS[args.method], source.backbone.device, source.backbone.logit_scale
-    optimizer, generator = method.optimizer(args, learner.parameters()), torch.Generator(device)
-    if log := runs.resume(args.output, prompt=learner, optimizer=optimizer):
+    optimizers, generator = (
+        [turn.optimizer(args, learner.parameters()) for turn in method.turns],
+        torch.Generator(device),
+    )
+    state: dict[str, runs.Stateful] = {f"optimizer{at or ''}": each for at, each in enumerate(optimizers)}
+    if log := runs.resume(args.output, prompt=learner, **state):
         print(f"Resuming after epoch {len(log)}.")
 
-    per_epoch = schedule.steps_per_epoch
-    steps = range(len(log) * per_epoch, args.epochs * per_epoch)
-    id_batches = source.shared_stream(map(schedule.id_requests, steps), method.regions)
-    aux_batches = source.shared_stream(map(schedule.aux_requests, steps), AUX_LOSSES[args.aux_loss].regions)
+    turns, per_pass = turns_of(args), schedule.steps_per_pass
+    passes = list(chain(*turns))
+    steps = range(sum(map(len, turns[: len(log)])) * per_pass, len(passes) * per_pass)
+    if schedule.crops:
+        id_batches = source.shared_stream(map(schedule.id_requests, steps), method.regions)
+    else:  # they never change, so they are encoded once even without a cache
+        centres = source.descriptors(schedule.id_paths, describe=False)["clip"][:, None]
+        id_batches = (Batch(centres[schedule.id_indices(step)], [], {}) for step in steps)
+    aux_requests = ([] if passes[step // per_pass] else schedule.aux_requests(step) for step in steps)
+    aux_batches = source.shared_stream(aux_requests, AUX_LOSSES[args.aux_loss].regions)
     batches = zip(steps, id_batches, aux_batches, strict=True)
     skipped: set[str] = set()
 
     with processes.progress(initial=steps.start, total=steps.stop, unit="step") as bar:
         for epoch in range(len(log), args.epochs):
-            optimizer.param_groups[0]["lr"] = rate = method.learning_rate(args, epoch)
-            sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
+            rates = {turn: method.turns[turn].learning_rate(args, epoch) for turn in turns[epoch]}
+            logged: dict[str, list[Tensor]] = defaultdict(list)
             started, unreadable = time.perf_counter(), 0
-            for step, id_batch, aux_batch in islice(batches, per_epoch):
-                labels = targets[schedule.id_indices(step)].to(device, non_blocking=True)
+            for step, id_batch, aux_batch in islice(batches, len(rates) * per_pass):
+                optimizer = optimizers[turn := passes[step // per_pass]]
+                optimizer.param_groups[0]["lr"] = rates[turn]
+                learner.set_turn(turn)
                 generator.manual_seed(hash((args.seed, step)))
-                batch = IdBatch(learner.encode(scale), learner.zero_shot, id_batch.complete().features, labels)
-                terms, accuracy = step_losses(args, batch, aux_batch.features, generator)
+                prompt, labels = learner.encode(scale), targets[schedule.id_indices(step)].to(device, non_blocking=True)
+                batch = IdBatch(prompt, learner.zero_shot, prompt.features(id_batch.complete()), labels, generator)
+                terms, accuracy = step_losses(args, batch, prompt.features(aux_batch), turn)
                 loss = torch.stack(list(terms.values())).sum()
                 optimizer.zero_grad()
                 loss.backward()
@@ -147,20 +169,20 @@ def tune(
                 optimizer.step()
 
                 for name, value in {"loss": loss, **terms, "accuracy": 100 * accuracy}.items():
-                    sums[name] += value.detach()
+                    logged[name].append(value.detach())
                 unreadable += len(aux_batch.errors)
                 for path in aux_batch.errors.keys() - skipped:
                     warn(f"auxiliary photo skipped: {aux_batch.errors[path]}.")
                     skipped.add(path)
                 bar.update()
 
-            means = {name: value.item() / per_epoch for name, value in sums.items()}  # the epoch's one wait for the GPU
+            means = {name: torch.stack(each).mean().item() for name, each in logged.items()}  # waits for the GPU
             if not (math.isfinite(means["loss"]) and all(each.isfinite().all() for each in learner.parameters())):
                 remedy = "Try a lower --lr or --precision float32, with another --output."
                 raise InputError(f"the loss is not finite in epoch {epoch + 1}. {remedy}")
-            seconds = round(time.perf_counter() - started, 2)
+            seconds, rate = round(time.perf_counter() - started, 2), rates[turns[epoch][0]]
             log.append({"epoch": epoch + 1, "lr": rate, **means, "aux_skipped": unreadable, "seconds": seconds})
-            runs.save_progress(args.output, log, prompt=learner, optimizer=optimizer)
+            runs.save_progress(args.output, log, prompt=learner, **state)
             bar.set_postfix(epoch=epoch + 1, loss=f"{means['loss']:.3f}", accuracy=f"{means['accuracy']:.0f}")
     next(batches, None)  # lets the streams finish writing to the cache
     if skipped:
@@ -172,7 +194,7 @@ def train_run(**flags: Any) -> None:
     args = settings(**flags)
     method = METHODS[args.method]
     files.keep_apart([args.output, args.cache], [getattr(args, name) for name in PATH_FLAGS])
-    stored_backbone = runs.backbone_of(args.output, args.activation)
+    stored_backbone = runs.backbone_of(args.output, args.backbone, args.activation)
     data = read_training_data(args.train, args.aux, args.classnames, args.shots, args.seed)
     excluded_words = read_words(args.exclude_words) if args.exclude_words else set()
     n_classes = len(data.classes)
@@ -180,17 +202,18 @@ def train_run(**flags: Any) -> None:
     if args.top_k >= n_classes:
         raise InputError(f"--top-k {args.top_k} must be below the {n_classes} classes, or nothing is background.")
     sizes = args.batch_size, args.aux_batch_size, method.crops(args)
-    schedule = Schedule(data.paths, data.aux_paths, *sizes, args.views, args.seed)
+    schedule = Schedule(data.paths, data.aux_paths, *sizes, args.views, args.seed, method.partial_batch)
 
-    source = open_features(**cli.model_options(args) | stored_backbone)
+    source = open_features(**cli.model_options(args) | stored_backbone, patches=method.patches)
     backbone = source.backbone
-    options = {name: getattr(args, name) for name in PROMPT_FLAGS + method.prompt_flags}
+    options = {name: getattr(args, name) for name in PROMPT_FLAGS} | method.prompt_options(args, backbone)
     learner = method.prompt(backbone.text, data.names, **options, class_chunk=args.class_chunk, seed=args.seed)
 
     flags, code = runs.plain_flags(vars(args), MACHINE_FLAGS), runs.code_digest(*SCRIPTS, *LIBRARY)
     identity: dict[str, Any] = {"flags": flags, "code": code, "precision": backbone.precision.name}
-    identity |= {"backbone_weights": backbone.digest, "activation": backbone.activation}
-    identity |= {"excluded_words": sorted(excluded_words), **data.identity(schedule.aux_drawn(args.epochs))}
+    identity |= {"backbone": backbone.name, "backbone_weights": backbone.digest, "activation": backbone.activation}
+    identity["excluded_words"] = sorted(excluded_words)
+    identity |= data.identity(schedule.aux_drawn(passes=sum(map(len, turns_of(args)))))
     identity["second_encoder"] = not args.prompt_only and source.second_name != "none"
     defaults = runs.plain_flags(vars(settings(method=args.method)), MACHINE_FLAGS + PATH_FLAGS)
     with runs.claim(args.output, identity, defaults, data.photo_lists()) as is_open:
@@ -214,6 +237,8 @@ def train_run(**flags: Any) -> None:
             prompt_state={name: vectors.cpu() for name, vectors in learner.state_dict().items()},
             text_features=prompt.rows.cpu(),
             rows_per_class=prompt.rows_per_class,
+            prompt_kind=type(prompt).__name__,
+            patch_map=None if prompt.patch_map is None else prompt.patch_map.cpu(),
             flags=flags,
             origin=data.origin | {"code": code},
             train_digests=data.digests,

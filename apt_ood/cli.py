@@ -16,6 +16,7 @@ DEFAULT_BACKBONE = "ViT-B/16"
 DEFAULT_ACCEPT = 0.95
 PRECISIONS = ("float32", "float16", "bfloat16", "int8")
 ACTIVATIONS = ("quickgelu", "gelu")
+BACKBONE_HELP = "ViT-B/16, ViT-B/32, ViT-L/14, RN50, hf-hub:OWNER/NAME or a weights file"
 ACTIVATION_HELP = "of a weights file that does not tell: OpenAI's CLIPs use quickgelu, and most others gelu"
 MODEL_FLAGS = ("backbone", "activation", "second_encoder", "device", "precision", "cache", "cache_gb")
 in_command = False  # and not in a host program, which wants no progress bars
@@ -96,7 +97,7 @@ def parse_with_train_flags(parser: argparse.ArgumentParser, argv: Sequence[str] 
 
 def add_model_flags(parser: argparse.ArgumentParser, with_cache: bool = True, with_second: bool = True) -> None:
     add = parser.add_argument_group("model and machine").add_argument
-    add("--backbone", help="ViT-B/16, ViT-B/32, ViT-L/14, RN50 or a weights file (default: the run's, else ViT-B/16)")
+    add("--backbone", help=f"{BACKBONE_HELP} (default: the run's, else {DEFAULT_BACKBONE})")
     add("--activation", choices=ACTIVATIONS, help=ACTIVATION_HELP)
     if with_second:
         add("--second-encoder", help="siglip2, its folder, or none (default: the run's; siglip2 beside a named CLIP)")

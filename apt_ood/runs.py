@@ -26,7 +26,7 @@ from apt_ood.errors import InputError, first_few
 FORMAT = 2  # of run.json and the .pt files. Format 1 lacks the entries that have a default here.
 SETTINGS, PROGRESS, LOG = "run.json", "progress.pt", "log.jsonl"
 LOCK = ".lock"
-ONLY_RECORDED = ("flags", "code", "precision")  # of the settings; the flags are compared one by one
+ONLY_RECORDED = ("flags", "code", "precision", "backbone")  # of the settings; the flags are compared one by one
 SHORT = 8  # digits of a digest that people read
 PROMPT, DETECTOR = "prompt.pt", "detector.pt"  # a finished run has one of them
 LIBRARIES = ("torch", "numpy", "pillow")
@@ -59,6 +59,8 @@ class Run:
     train_embeddings: dict[str, Tensor] = field(default_factory=dict)  # by encoder, float16: for the nearest photo
     left_out: dict[str, Tensor] = field(default_factory=dict)  # open_set.LeftOut of the default score
     rows_per_class: int = 1
+    prompt_kind: str = "Prompt"  # a class of scoring/prompt.py
+    patch_map: Tensor | None = None  # GalLoP's
     activation: str = "quickgelu"
     precision: str = "float16"  # which gives what 0.1 chose: that on CUDA, and float32 on a CPU
     origin: dict[str, Any] = field(default_factory=dict)  # short digests of the code and of the folders trained on
@@ -122,11 +124,13 @@ def started_settings(folder: Path) -> dict[str, Any] | None:
     return settings if any((folder / name).exists() for name in (PROGRESS, PROMPT, DETECTOR)) else None
 
 
-def backbone_of(folder: Path, activation: str | None) -> dict[str, Any]:
+def backbone_of(folder: Path, backbone: str | None, activation: str | None) -> dict[str, Any]:
     """Arguments of load_backbone() with which a started run finds its own weights again."""
     if not (settings := processes.on_first(lambda: started_settings(folder))):
         return {"activation": activation}
     own = {"digest": settings["backbone_weights"], "stored_precision": settings.get("precision", Run.precision)}
+    if settings.get("backbone", "").startswith(f"{backbone}@"):  # a hub model, at the commit that it had then
+        own["backbone"] = settings["backbone"]
     return own | {"activation": activation or settings.get("activation", Run.activation)}
 
 

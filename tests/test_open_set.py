@@ -155,6 +155,14 @@ def test_a_sweep_can_skip_it(training, run, tmp_path, monkeypatch):
     assert torch.equal(context_of(tmp_path), context_of(run)) and Predictor(tmp_path).score == "glmcm"
 
 
+def test_weights_stay_finite_where_the_evidence_is_noise():
+    labels, start = torch.arange(9) // 3, torch.tensor([0.75] * 5 + [0.3])
+    for seed in range(150):
+        torch.manual_seed(seed)
+        evidence = torch.randn(9, 3, 6) * torch.tensor([0.3] * 5 + [3]) - 0.3 * F.one_hot(labels)[..., None]
+        assert open_set.fit_weights(evidence, labels, start, 0.1).max() < 100, seed
+
+
 @pytest.mark.parametrize("study", domains.STUDIES)
 def test_the_preset_on_plain_class_folders(model, second, tmp_path, study, monkeypatch):
     monkeypatch.setattr(domains, "general_words", lambda: nouns()[::100])

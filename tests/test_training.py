@@ -3,6 +3,7 @@ import os
 import resource
 import shutil
 import subprocess
+import sys
 import time
 from collections import Counter
 
@@ -29,11 +30,11 @@ import losses
 import train_apt
 from apt_ood import runs
 from apt_ood.clip.backbone import load_backbone
-from apt_ood.data.features import FeatureSource
+from apt_ood.data.features import FeatureSource, as_batch
 from apt_ood.errors import InputError
 from datasets import Schedule
 from methods import METHODS, IdBatch, step_losses
-from prompt_learner import PromptLearner, WithOodPrompts
+from prompt_learner import PromptLearner
 
 
 def flags(*extra):
@@ -102,7 +103,7 @@ def test_the_seed_decides_the_prompt(training, run, tmp_path):
 
 
 def test_every_method_gives_a_prompt_of_its_own(training, tmp_path):
-    variants = [f"--method {name}" for name in ("sct", "locoop", "coop", "idlike --crops 8 --ood-prompts 3")]
+    variants = [f"--method {name}" for name in ("sct", "locoop", "coop", "gallop", "lsn", "idlike --crops 8")]
     variants += [f"--aux-loss {name}" for name in ("foreground", "oe", "energy")]
     variants += ["--epsilon 0", "--epsilon 1", "--alpha 0", "--beta 0", "--aux-batch-size 1", "--aux-batch-size 40"]
     contexts = set()
@@ -116,7 +117,7 @@ def test_every_method_gives_a_prompt_of_its_own(training, tmp_path):
     ("extra", "message"),
     [
         (["--top-k", 3], "--top-k 3 must be below"),
-        (["--method", "gallop"], "--method gallop is not one of"),
+        (["--method", "mine"], "--method mine is not one of"),
         (["--aux-loss", "mine"], "--aux-loss mine is not one of"),
         (["--shots", 5], "--shots 5"),
         (["--n-ctx", 80], "too long"),
@@ -202,9 +203,8 @@ def test_a_damaged_id_photo_is_a_short_error(training, data, tmp_path):
     assert result.returncode == 1 and "broken.jpg" in result.stderr and len(result.stderr.splitlines()) == 1
 
 
-@pytest.mark.parametrize("method", [["sct"], ["idlike", "--crops", 8, "--ood-prompts", 3]], ids=["sct", "idlike"])
-def test_a_killed_run_resumes_to_the_same_prompt(training, tmp_path, method):
-    long = [*training, "--method", *method, "--epochs", 40]
+def test_a_killed_run_resumes_to_the_same_prompt(training, tmp_path):
+    long = [*training, "--epochs", 40]
     call(train_apt, *long, "--output", tmp_path / "unbroken")
     broken, log = [*long, "--cache", tmp_path / "cache", "--output", tmp_path / "broken"], tmp_path / "broken/log.jsonl"
     for epochs, delay in [(3, 0), (12, 0.013)]:
@@ -217,6 +217,18 @@ def test_a_killed_run_resumes_to_the_same_prompt(training, tmp_path, method):
     call(train_apt, *broken)
     assert torch.equal(context_of(tmp_path / "broken"), context_of(tmp_path / "unbroken"))
     assert [row["loss"] for row in read_log(log.parent)] == [row["loss"] for row in read_log(tmp_path / "unbroken")]
+
+
+@pytest.mark.parametrize("method", ["idlike", "gallop", "lsn"])
+def test_every_optimiser_resumes(training, tmp_path, monkeypatch, method):
+    same, save = [*training, "--method", method, "--crops", 4, "--epochs", 4, "--prompt-only"], runs.save_progress
+    call(train_apt, *same, "--output", tmp_path / "unbroken")
+    monkeypatch.setattr(runs, "save_progress", lambda *args, **parts: sys.exit(save(*args, **parts)))
+    for _ in range(4):
+        with pytest.raises(SystemExit):
+            call(train_apt, *same, "--output", tmp_path / "broken")
+    call(train_apt, *same, "--output", tmp_path / "broken")
+    assert torch.equal(*(runs.read_run(tmp_path / name).text_features for name in ("unbroken", "broken")))
 
 
 def test_a_full_disk_loses_nothing(training, run, tmp_path):
@@ -261,23 +273,24 @@ class NoWaiting(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("method", ["sct", "locoop", "coop", "idlike"])
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("aux_loss", ["apt", "foreground", "oe", "energy"])
 def test_no_operator_of_a_step_needs_its_data_on_the_host(tiny, method, aux_loss):
     args = flags("--top-k", 1, "--method", method, "--aux-loss", aux_loss, "--crops", 2)
-    prompt = WithOodPrompts(tiny.text, list("abc"), ood_prompts=2, class_chunk=2)
+    own = METHODS[method]
+    learner = own.prompt(tiny.text, list("abc"), class_chunk=2, **own.prompt_options(args, tiny))
     pixels, labels = torch.zeros(4, 32, 32, 3, dtype=torch.uint8), torch.arange(2)
-    assert len(prompt.zero_shot) == 3  # made once, before the steps
+    assert len(learner.zero_shot) == 3  # made once, before the steps
     with NoWaiting():
-        features = tiny.image(pixels)
+        learner.set_turn(0)
+        prompt = learner.encode(100)
+        features = prompt.features(as_batch(tiny.image.encode(pixels, True, False, own.patches), [], {}))
         inputs = features[:, :1] if method == "idlike" else features[:2]
-        terms, _ = step_losses(
-            args, IdBatch(prompt.encode(100), prompt.zero_shot, inputs, labels), features, torch.Generator()
-        )
+        terms, _ = step_losses(args, IdBatch(prompt, learner.zero_shot, inputs, labels, torch.Generator()), features)
         sum(terms.values()).backward()
         with pytest.raises(AssertionError):
             features[features > 0]
-    assert prompt.ctx.grad.any()
+    assert learner.ctx.grad.any()
 
 
 @needs_cuda
@@ -288,8 +301,8 @@ def test_a_cuda_step_never_waits_for_the_device(weights):
     torch.cuda.set_sync_debug_mode("error")
     try:
         features = backbone.image(pixels)
-        batch = IdBatch(prompt.encode(100), None, features, labels)
-        terms, _ = step_losses(flags("--top-k", 1), batch, features, generator)
+        batch = IdBatch(prompt.encode(100), None, features, labels, generator)
+        terms, _ = step_losses(flags("--top-k", 1), batch, features)
         sum(terms.values()).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from clip.model import CLIP, convert_weights
 from PIL import Image
 from safetensors.torch import save_file
 from torch import Tensor
@@ -20,7 +19,7 @@ from apt_ood.cli import DEFAULT_BACKBONE
 from apt_ood.clip.backbone import load_backbone, load_clip
 from apt_ood.clip.ranges import sample_pixels
 from apt_ood.clip.text_encoder import END, START, tokenize
-from apt_ood.clip.weights import PIXEL_MEAN, PIXEL_STD, weights_file
+from apt_ood.clip.weights import PIXEL_MEAN, PIXEL_STD, stock_clip, weights_file
 from apt_ood.processes import pick_device
 from apt_ood.scoring import open_set
 from methods import IdBatch, step_losses
@@ -39,7 +38,7 @@ class StockModel:
         for block in self.model.transformer.resblocks:
             block.attn_mask = self.model.build_attention_mask()  # load_clip() leaves it on the meta device
         if self.device.type == "cuda" and args.precision != "float32":
-            convert_weights(self.model)
+            stock_clip().model.convert_weights(self.model)
         sentences = [[START, *tokenize(f"{'X ' * N_CTX}{name}."), END] for name in class_names(classes)]
         self.tokens = torch.tensor([each + [0] * (77 - len(each)) for each in sentences], device=self.device)
         self.context = 0.02 * torch.randn(N_CTX, self.model.positional_embedding.shape[1], device=self.device)
@@ -138,10 +137,10 @@ def agreement(args: Namespace) -> dict[str, float]:
             torch.arange(len(pixels), device=backbone.device) % 4,
         )
         learner, features = PromptLearner(backbone.text, class_names(4)), outputs.pop("features")
-        batch = IdBatch(learner.encode(backbone.logit_scale), learner.zero_shot, features, labels)
-        step_losses(train_apt.settings(method="coop"), batch, features[:0], torch.Generator(backbone.device))[0][
-            "id"
-        ].backward()
+        prompt, generator = learner.encode(backbone.logit_scale), torch.Generator(backbone.device)
+        batch = IdBatch(prompt, learner.zero_shot, features, labels, generator)
+        terms, _ = step_losses(train_apt.settings(method="coop"), batch, features[:0])
+        terms["id"].backward()
         x, general = {"clip": features[:, 0], **outputs}, backbone.text.encode_names(class_names(100))
         _, logits = open_set.fit(x, labels, {"clip": learner.zero_shot}, general)[0](x)
         results.append(
@@ -152,4 +151,6 @@ def agreement(args: Namespace) -> dict[str, float]:
 
 
 def save_random_clip(path: Path) -> None:
-    save_file(CLIP(512, 224, 12, 768, 16, 77, 49408, 512, 8, 12).state_dict(), path)  # ViT-B/16's shape
+    save_file(
+        stock_clip().model.CLIP(512, 224, 12, 768, 16, 77, 49408, 512, 8, 12).state_dict(), path
+    )  # ViT-B/16's shape

@@ -100,8 +100,8 @@ def step(args: Namespace, folder: Path, classes: int, cached: bool = False, apt:
 
     def one_step() -> None:
         id_features, aux_features = next(batches).complete().features.tensor_split([BATCH])
-        batch = IdBatch(prompt.encode(backbone.logit_scale), prompt.zero_shot, id_features, labels)
-        terms, _ = step_losses(flags, batch, aux_features, generator)
+        batch = IdBatch(prompt.encode(backbone.logit_scale), prompt.zero_shot, id_features, labels, generator)
+        terms, _ = step_losses(flags, batch, aux_features)
         optimizer.zero_grad()
         torch.stack(list(terms.values())).sum().backward()
         optimizer.step()

@@ -23,11 +23,11 @@ from apt_ood.clip.layers import (
     under,
 )
 from apt_ood.clip.products import FrozenLinear
-from apt_ood.clip.weights import PIXEL_MEAN, PIXEL_STD
+from apt_ood.clip.weights import OPENAI_PIXELS, PixelStatistics
 
 DESCRIPTORS = ("clip last", "clip middle", "clip late")
 
-Outputs = tuple[Tensor, Tensor, Tensor, Tensor]  # features; the last pooled vector; a middle and a late layer's patches
+Outputs = tuple[Tensor, Tensor, Tensor, Tensor]  # features; those before `projection`; two earlier layers' patches
 
 
 class VisionTransformer:
@@ -38,7 +38,7 @@ class VisionTransformer:
         self.embed = FrozenLinear(weights["conv1.weight"].permute(0, 2, 3, 1).flatten(1), None, dtype)
         self.ln_pre, self.ln_post = norm(weights, "ln_pre"), norm(weights, "ln_post")
         self.blocks = load_blocks(under("transformer.resblocks.", weights), dtype, activation, statistics=ranges)
-        self.project = FrozenLinear(weights["proj"].T, None, dtype)
+        self.projection, self.project = weights["proj"], FrozenLinear(weights["proj"].T, None, dtype)
         self.widths = [len(self.class_embedding)] * 3
 
     def __call__(self, images: Tensor, with_regions: bool) -> Outputs:
@@ -58,7 +58,7 @@ class VisionTransformer:
         if with_regions:
             attended = torch.cat([attended, values[:, 1:]], dim=1)
         final = self.ln_post(last.finish(x[:, : attended.shape[1]], attended))
-        return self.project(final), final[:, 0], middle[:, 1:], x[:, 1:]
+        return self.project(final), final, middle[:, 1:], x[:, 1:]
 
 
 class ResNet:
@@ -71,11 +71,9 @@ class ResNet:
                     setattr(module, f"bn{n}", torch.nn.Identity())
         pool, visual.attnpool = visual.attnpool, torch.nn.Identity()
         self.trunk = visual.to(dtype, memory_format=torch.channels_last)
-        self.positions, self.resolution, self.width = (
-            pool.positional_embedding,
-            visual.input_resolution,
-            visual.output_dim,
-        )
+        self.positions, self.resolution = pool.positional_embedding, visual.input_resolution
+        self.width = visual.output_dim
+        self.projection = torch.eye(self.width, device=self.positions.device)  # its own is part of the pool
         self.query = linear(weights := pool.state_dict(), "q_proj", dtype, HEAD_WIDTH**-0.5)
         self.key, self.value, self.project = (linear(weights, f"{letter}_proj", dtype) for letter in "kvc")
         self.widths = [visual.output_dim, *(layer[-1].conv3.out_channels for layer in (visual.layer2, visual.layer3))]
@@ -92,25 +90,28 @@ class ResNet:
         if with_regions:
             attended = torch.cat([attended, self.value(cells)], dim=1)  # without positions, as in LoCoOp
         features = self.project(attended)
-        return features, features[:, 0], middle, late
+        return features, features, middle, late
 
 
 class ImageEncoder:
-    def __init__(self, network: VisionTransformer | ResNet) -> None:
+    def __init__(self, network: VisionTransformer | ResNet, pixels: PixelStatistics = OPENAI_PIXELS) -> None:
         self.network, self.resolution, self.width = network, network.resolution, network.width
         device = network.positions.device
         self.tokens = len(self.network.positions)  # 1 + regions
-        self.mean = torch.tensor(PIXEL_MEAN, device=device)
-        self.std = torch.tensor(PIXEL_STD, device=device)
+        self.mean, self.std = torch.tensor(pixels, device=device)
 
     @torch.no_grad()
-    def encode(self, pixels: Tensor, with_regions: bool, describe: bool) -> dict[str, Tensor]:
-        """uint8 [photos, side, side, 3] -> "features" as below, and if asked the DESCRIPTORS [photos, their width]."""
+    def encode(self, pixels: Tensor, with_regions: bool, describe: bool, patches: bool = False) -> dict[str, Tensor]:
+        """uint8 [photos, side, side, 3] -> "features" as below.
+
+        If asked, also the DESCRIPTORS [photos, their width], and "patches": the regions before the projection.
+        """
 
         def outputs(chunk: Tensor) -> dict[str, Tensor]:
             features, last, middle, late = self.network((chunk / 255 - self.mean) / self.std, with_regions)
-            descriptors = [last, pool_patches(middle), pool_patches(late, central=True)] if describe else []
-            return {"features": features, **dict(zip(DESCRIPTORS, descriptors, strict=False))}
+            descriptors = [last[:, 0], pool_patches(middle), pool_patches(late, central=True)] if describe else []
+            asked = dict(zip(DESCRIPTORS, descriptors, strict=False)) | ({"patches": last[:, 1:]} if patches else {})
+            return {"features": features, **asked}
 
         return in_chunks(outputs, pixels, self.tokens)
 

@@ -41,11 +41,11 @@ def learned_tokens(first: int, count: int) -> list[int]:
     return list(range(FIRST_LEARNED + first, FIRST_LEARNED + first + count))
 
 
-def class_sentence(name: str, context: list[int], class_position: str) -> list[int]:
+def class_sentence(name: str, context: list[int], class_position: str, ending: str = ".") -> list[int]:
     name = name.replace("_", " ")
     before = {"end": len(context), "middle": len(context) // 2, "front": 0}[class_position]
     # As in CoOp, the name and its full stop are tokenised together and cut at the name's own length.
-    words, cut = tokenize(name + "."), len(tokenize(name))
+    words, cut = tokenize(name + ending), len(tokenize(name))
     sentence = [START, *context[:before], *words[:cut], *context[before:], *words[cut:], END]
     check_length(name, sentence)
     return sentence

@@ -9,6 +9,7 @@ import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from apt_ood import files
 from apt_ood.errors import InputError
 
 PIXEL_MEAN = (0.48145466, 0.4578275, 0.40821073)
 PIXEL_STD = (0.26862954, 0.26130258, 0.27577711)
+OPENAI_PIXELS = PIXEL_MEAN, PIXEL_STD
+HUB_PREFIX, CONFIG_FILE = "hf-hub:", "open_clip_config.json"
 HUB_FILE = "open_clip_model.safetensors"  # OpenAI's weights under OpenAI's names
 HUB = {  # name -> repository and pinned revision
     "ViT-B/16": ("timm/vit_base_patch16_clip_224.openai", "977e3dd0ec55ab8da155f2fbeb6b5f54948b6e3d"),
@@ -35,6 +37,8 @@ DIGESTS = {  # Backbone.digest of those revisions
     "ViT-L/14": "5f7906d39bbac2f46f471cf32c7d3f1b2e23ba2fbede878e154fb5e028e34721",
     "RN50": "c79c78c6bb8a5adf8de948a1501eb8f887602f1fed5be25fb73a81c48dbd12eb",
 }
+
+PixelStatistics = tuple[tuple[float, ...], tuple[float, ...]]  # each colour's mean, and its deviation
 
 
 def stock_clip() -> Any:
@@ -56,35 +60,44 @@ def hub_file(repository: str, name: str, revision: str) -> Path:
         raise InputError(f"could not download {url} ({type(error).__name__}). See docs/files.md, Weights.") from None
 
 
+def is_on_hub(name: str) -> bool:
+    return name in HUB or name.startswith(HUB_PREFIX)
+
+
+def pinned(name: str) -> tuple[str, Path]:
+    """hf-hub:OWNER/NAME[@REVISION] -> that name with its commit, and its configuration: the weights can wait."""
+    repository, _, revision = name.removeprefix(HUB_PREFIX).partition("@")
+    try:
+        config = hub_file(repository, CONFIG_FILE, revision or "main")
+    except (InputError, ValueError) as error:  # ValueError: not a repository's name
+        raise InputError(f"--backbone {name} must be a hub model in open_clip's format: {error}") from None
+    return f"{HUB_PREFIX}{repository}@{config.parent.name}", config
+
+
 def weights_file(name: str, digest: str | None = None) -> Path:
     """`digest` is a stored run's. Release 0.1 pinned nothing, so its runs may need what it downloaded."""
+    if name.startswith(HUB_PREFIX):
+        repository, _, revision = name.removeprefix(HUB_PREFIX).partition("@")
+        with suppress(InputError):
+            return hub_file(repository, HUB_FILE, revision or "main")
+        return hub_file(repository, "open_clip_pytorch_model.bin", revision or "main")
     if name in HUB:
         repository, revision = HUB[name]
         return hub_file(repository, HUB_FILE, revision if digest in (None, DIGESTS[name]) else "main")
     if not Path(name).is_file():
-        raise InputError(f"--backbone {name} is neither a file nor one of {', '.join(HUB)}.")
+        raise InputError(f"--backbone {name} is not a file, {HUB_PREFIX}OWNER/NAME or one of {', '.join(HUB)}.")
     return Path(name)
 
 
 def stated_activation(path: Path, digest: str) -> str | None:
-    """Tensor names do not tell it: it shows in OpenAI's own weights, a TorchScript archive or open_clip's config."""
+    """Tensor names do not tell it. Without a configuration, it shows in OpenAI's weights or a TorchScript archive."""
     if digest in DIGESTS.values():
         return "quickgelu"
     if path.suffix != ".safetensors":
         with zipfile.ZipFile(path) as archive:
             if any(b"QuickGELU" in archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl")):
                 return "quickgelu"
-    if not (file := path.with_name("open_clip_config.json")).is_file():
-        return None
-    try:
-        config = files.read_json(file)
-        model, pixels = config["model_cfg"], config.get("preprocess_cfg", {})
-        usual = [*pixels.get("mean", PIXEL_MEAN), *pixels.get("std", PIXEL_STD)] == [*PIXEL_MEAN, *PIXEL_STD]
-        if not usual or model.get("vision_cfg", {}).get("head_width", 64) != 64:
-            raise InputError(f"{file} has other attention heads or pixel statistics than OpenAI's. Use another CLIP.")
-        return "quickgelu" if model.get("quick_gelu") else "gelu"
-    except (KeyError, TypeError, AttributeError):
-        raise InputError(f"{file} has no sound model_cfg. Get it again from where the weights came.") from None
+    return None
 
 
 class _Shell(dict):

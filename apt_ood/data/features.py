@@ -23,7 +23,7 @@ from apt_ood.clip import siglip
 from apt_ood.clip.backbone import Backbone, load_backbone
 from apt_ood.clip.image_encoder import DESCRIPTORS
 from apt_ood.clip.siglip import Siglip, load_siglip
-from apt_ood.clip.weights import HUB
+from apt_ood.clip.weights import is_on_hub
 from apt_ood.data import decoding, photos
 from apt_ood.data.feature_cache import FeatureCache
 
@@ -40,6 +40,7 @@ class Batch:
     paths: list[str]  # of those views
     errors: dict[str, photos.UnreadablePhoto]  # by path; these have no row in `features`
     descriptors: Descriptors = field(default_factory=dict)
+    patches: Tensor | None = None  # unit [views, regions, their width]: the regions before CLIP's projection
 
     def complete(self) -> "Batch":
         """Where no photo may be left out."""
@@ -67,15 +68,20 @@ class _View:
 
 
 def as_batch(outputs: dict[str, Tensor], paths: list[str], errors: dict[str, photos.UnreadablePhoto]) -> Batch:
-    features = outputs.pop("features")
-    return Batch(features, paths, errors, {"clip": features[:, 0], **outputs})
+    features, patches = outputs.pop("features"), outputs.pop("patches", None)
+    return Batch(features, paths, errors, {"clip": features[:, 0], **outputs}, patches)
 
 
 class FeatureSource:
     def __init__(
-        self, backbone: Backbone, cache: Path | None = None, cache_gb: float = 0, second: str = "none"
+        self,
+        backbone: Backbone,
+        cache: Path | None = None,
+        cache_gb: float = 0,
+        second: str = "none",
+        patches: bool = False,  # whether a batch with regions has its patches too
     ) -> None:
-        self.backbone, self.second_name = backbone, second
+        self.backbone, self.second_name, self.patches = backbone, second, patches
         self.cache = cache and FeatureCache(cache, cache_gb)
         self.encoded = 0  # views that were not in the cache
 
@@ -90,9 +96,10 @@ class FeatureSource:
         shapes: dict[str, tuple[int, ...]] = {"features": (image.tokens if with_regions else 1, image.width)}
         if describe:
             shapes |= {name: (width,) for name, width in zip(DESCRIPTORS, image.network.widths, strict=True)}
-        encoders = [
-            Encoder(self.backbone.key, shapes, partial(image.encode, with_regions=with_regions, describe=describe))
-        ]
+        if patches := self.patches and with_regions:
+            shapes["patches"] = image.tokens - 1, len(image.network.projection)
+        encode = partial(image.encode, with_regions=with_regions, describe=describe, patches=patches)
+        encoders = [Encoder(self.backbone.key, shapes, encode)]
         if describe and (second := self.second):
             shapes = dict.fromkeys(("siglip", "siglip middle"), (second.width,))
             encoders.append(
@@ -167,7 +174,9 @@ class FeatureSource:
             shares = processes.gather((batch.paths, batch.errors))
             paths = [path for share, _ in shares for path in share]
             errors = {path: error for _, share in shares for path, error in share.items()}
-            yield Batch(processes.gather_rows(batch.features, [len(share) for share, _ in shares]), paths, errors)
+            whole = partial(processes.gather_rows, lengths=[len(share) for share, _ in shares])
+            patches = None if batch.patches is None else whole(batch.patches)
+            yield Batch(whole(batch.features), paths, errors, patches=patches)
 
     def centre_views(
         self, paths: Sequence[str], label: str, with_regions: bool = True, describe: bool = False
@@ -236,11 +245,14 @@ def _store(cache: FeatureCache, new: dict[str, Tensor]) -> None:
 
 
 def open_features(
-    cache: Path | None = None, cache_gb: float = 20, second_encoder: str | None = None, **options: Any
+    cache: Path | None = None,
+    cache_gb: float = 20,
+    second_encoder: str | None = None,
+    patches: bool = False,
+    **options: Any,
 ) -> FeatureSource:
     """`options` are load_backbone()'s. Whoever brings a weights file may be offline, so nothing more is downloaded."""
     backbone = load_backbone(**options)
-    second = second_encoder or (siglip.NAME if backbone.name in HUB else "none")
-    return FeatureSource(
-        backbone, cache, cache_gb, second if second in (siglip.NAME, "none") else os.path.abspath(second)
-    )
+    second = second_encoder or (siglip.NAME if is_on_hub(backbone.name) else "none")
+    second = second if second in (siglip.NAME, "none") else os.path.abspath(second)
+    return FeatureSource(backbone, cache, cache_gb, second, patches)

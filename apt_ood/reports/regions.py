@@ -14,13 +14,9 @@ from apt_ood.scoring.predictor import Prediction, Predictor
 def pixels_and_cosines(predictor: Predictor, paths: Sequence[str]) -> Iterator[tuple[np.ndarray, Tensor]]:
     """Each photo as CLIP sees it, and its cosines [1 + regions, classes]."""
     for batch in predictor.source.centre_views(paths, "regions"):
-        for path, cosines in zip(
-            batch.paths, predictor.scorer.prompt.cosines(batch.complete().features).cpu(), strict=True
-        ):
-            yield (
-                photos.make_view(photos.read(path), b"", photos.CENTRE, predictor.source.backbone.image.resolution),
-                cosines,
-            )
+        prompt, side = predictor.scorer.prompt, predictor.source.backbone.image.resolution
+        for path, cosines in zip(batch.paths, prompt.cosines(prompt.features(batch.complete())).cpu(), strict=True):
+            yield photos.make_view(photos.read(path), b"", photos.CENTRE, side), cosines
 
 
 def draw_evidence(predictor: Predictor, pictures: Sequence[tuple[Prediction, Path]]) -> None:

@@ -13,8 +13,8 @@ from torch import Tensor
 from apt_ood.clip.products import FrozenLinear
 from apt_ood.data.features import Descriptors, FeatureSource
 from apt_ood.scoring.gaussians import Gaussians, class_means, fit_gaussians
+from apt_ood.scoring.scores import LOGIT_SCALE
 
-LOGIT_SCALE = 100.0
 PHOTO_SPREAD, WORD_SPREAD = 0.15, 1.5  # usual deviations within a class: the units in which weights are pulled
 MOST_LEFT_OUT, CHUNK, CLASS_FOLDS = 2000, 256, 6
 
@@ -101,7 +101,7 @@ def fit_weights(evidence: Tensor, labels: Tensor, start: Tensor, pull: float) ->
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        weights = start * log_factors.exp()
+        weights = start * log_factors.clamp(max=10).exp()  # a long trial step must not overflow
         logits = evidence @ weights
         pairs = F.softplus(logits.masked_fill(own, -torch.inf).amax(dim=1) - logits[own][:, None])
         value = pairs.mean() + pull / 2 * ((weights - start) * spreads).square().sum()
@@ -109,7 +109,7 @@ def fit_weights(evidence: Tensor, labels: Tensor, start: Tensor, pull: float) ->
         return value
 
     optimizer.step(loss)
-    return start * log_factors.detach().exp()
+    return start * log_factors.detach().clamp(max=10).exp()
 
 
 @dataclass

@@ -15,7 +15,7 @@ from apt_ood.errors import InputError
 from apt_ood.scoring import scores
 from apt_ood.scoring.negative_words import NegativeWordScore
 from apt_ood.scoring.open_set import OpenSet
-from apt_ood.scoring.prompt import Prompt
+from apt_ood.scoring.prompt import KINDS, Prompt
 from apt_ood.scoring.scores import SCORES
 
 Columns = dict[str, np.ndarray]  # a score's name, or that with "_prediction" -> a value for each photo
@@ -34,27 +34,30 @@ class Scorer:
 
     def __post_init__(self) -> None:
         self.display_names = display_names(self.labels, self.class_names)
-        own = {"idlike": len(self.prompt.ood_rows), "negwords": self.negative_words}
-        self.score_names = [*SCORES, *filter(own.get, own), *self.open_set]
+        words = ["negwords"] if self.negative_words else []
+        self.score_names = [*SCORES, *self.prompt.own_scores(), *words, *self.open_set]
 
     def __call__(self, batch: Batch, temperature: float = 1.0) -> dict[str, tuple[Tensor, Tensor]]:
         """For each of `score_names`: the scores [photos], and the class logits [photos, classes] that go with them."""
         results = {name: self.open_set[name](batch.descriptors) for name in self.score_names if name in self.open_set}
         if len(results) == len(self.score_names):
             return results
-        all_cosines, whole = self.prompt.cosines(batch.features), batch.features[:, 0]
+        features = self.prompt.features(batch)
+        all_cosines, whole = self.prompt.cosines(features), features[:, 0]
         cosines, region_cosines = all_cosines[:, 0], all_cosines[:, 1:]
         values = {
             name: SCORES[name](cosines, region_cosines, temperature) for name in self.score_names if name in SCORES
         }
-        if "idlike" in self.score_names:
-            values["idlike"] = scores.idlike(cosines, self.prompt.ood_cosines(whole), self.prompt.scale)
+        values |= {
+            name: own(whole, cosines) for name, own in self.prompt.own_scores().items() if name in self.score_names
+        }
         if self.negative_words and "negwords" in self.score_names:
             glmcm = (
                 values["glmcm"] if temperature == 1 and "glmcm" in values else scores.glmcm(cosines, region_cosines, 1)
             )
             values["negwords"] = self.negative_words(whole, cosines, glmcm)
-        return {name: (each, self.prompt.scale * cosines) for name, each in values.items()} | results
+        logits = self.prompt.scale * self.prompt.class_cosines(features, cosines)
+        return {name: (each, logits) for name, each in values.items()} | results
 
 
 def from_template(backbone: Backbone, labels: list[str], names: list[str], template: str) -> Scorer:
@@ -70,7 +73,7 @@ def open_for(trained: Sequence[runs.Run], **model: Any) -> FeatureSource:
         "activation": trained[0].activation,
         "second_encoder": second,
     }
-    own["stored_precision"] = trained[0].precision
+    own |= {"stored_precision": trained[0].precision, "patches": any(run.patch_map is not None for run in trained)}
     given = {name: value for name, value in model.items() if value is not None}
     return open_features(digest=trained[0].backbone_digest, **own | given)
 
@@ -82,7 +85,10 @@ def from_run(source: FeatureSource, run: runs.Run, name: str) -> Scorer:
             f"{name} was trained on another backbone, {run.backbone}, whose weights are not those of {backbone.name}. "
             "Give its weights to --backbone, and score runs of different backbones apart."
         )
-    prompt = Prompt(run.text_features.to(backbone.device), len(run.labels), run.rows_per_class, backbone.logit_scale)
+    patch_map = None if run.patch_map is None else run.patch_map.to(backbone.device)
+    prompt = KINDS[run.prompt_kind](
+        run.text_features.to(backbone.device), len(run.labels), run.rows_per_class, backbone.logit_scale, patch_map
+    )
     inputs: dict[str, object] = {"classnames": run.class_names, "exclude_words": run.negative_words.get("words")}
     inputs["second_encoder"] = run.second_digest
     if not run.flags.get("shots"):  # otherwise the seed draws them
