@@ -6,7 +6,7 @@
 #   bash run_all.sh photos DIR ...     your own class folders -> a calibrated detector (--help lists the flags)
 #   bash run_all.sh domains DIR ...    the open-set detector beside its plain peers, with classes held out (docs/open-set.md)
 #   bash run_all.sh imagenet ...       SCT and SCT+APT on the paper's data (the preset "apt")
-#   bash run_all.sh PRESET ...         apt, main, table1 to table5, fig4a, fig4b, fig5, fig5c or fig5d,
+#   bash run_all.sh PRESET ...         apt, main, baselines, openood, table1 to table5, fig4a, fig4b, fig5, fig5c or fig5d,
 #                                      on the paper's data or your folders (experiments.py --help)
 #   bash run_all.sh fig6 ...           ALK's foreground on your photos, Figs. 2 and 6
 #   bash run_all.sh aplgos-demo        the object detectors APLGOS, VOS and plain on synthetic scenes, on a CPU
@@ -67,6 +67,11 @@ experiment() {
     stage experiments "$1" --output "$output/experiments" ${data[@]+"${data[@]}"} "${@:2}"
 }
 
+is_preset() {  # needs no library, so a slip is answered before the install
+    local check='import sys; from apt_ood.paper.presets import PRESETS; sys.exit(sys.argv[1] not in PRESETS)'
+    PYTHONPATH=$here "${PYTHON:-python3}" -P -c "$check" "$1"
+}
+
 object_detectors() {  # OUT SEEDS, with the arrays training and tests
     local runs=() method seed
     for seed in $2; do
@@ -118,7 +123,9 @@ case $command in
     aplgos-voc) aplgos_voc "$@" ;;
     benchmark) stage tools.benchmark "$@" ;;
     imagenet) experiment apt "$@" ;;
-    apt | main | table* | fig*) experiment "$command" "$@" ;;
     -h | --help | help) usage ;;
-    *) echo "error: there is no command '$command'." >&2; usage >&2; exit 2 ;;
+    *)
+        is_preset "$command" || { echo "error: there is no command '$command'." >&2; usage >&2; exit 2; }
+        experiment "$command" "$@"
+        ;;
 esac

@@ -217,6 +217,14 @@ def save_progress(folder: Path, log: list[dict[str, Any]], **parts: Stateful) ->
     processes.on_first(write)
 
 
+def read_log(folder: Path) -> list[dict[str, Any]]:
+    """For plots, so a log that is gone or damaged counts as empty."""
+    try:
+        return [json.loads(line) for line in (folder / LOG).read_bytes().splitlines()]
+    except (OSError, ValueError):
+        return []
+
+
 def finish(path: Path, contents: dict[str, Any]) -> None:
     if processes.is_first():
         save(path, contents)

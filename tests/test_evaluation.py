@@ -1,5 +1,6 @@
 import csv
 import os
+import re
 import shutil
 import statistics
 
@@ -18,6 +19,7 @@ from apt_ood import runs
 from apt_ood.clip.image_encoder import ImageEncoder
 from apt_ood.clip.text_encoder import START
 from apt_ood.errors import InputError
+from apt_ood.reports.reading import read_scores
 
 
 def evaluate(folder, *flags):
@@ -34,7 +36,9 @@ def test_zero_shot_equals_stock_clip_and_the_results_follow_from_the_scores(stoc
     assert [row["prediction"] for row in rows] == [names[index] for index in logits.argmax(1)]
 
     assert [(row["score"], row["ood"], row["n_id"], row["n_ood"]) for row in results] == [
-        (score, ood, 21, count) for score in ("mcm", "glmcm") for ood, count in (("far", 5), ("near", 6))
+        (score, ood, 21, count)
+        for score in ("mcm", "glmcm", "maxlogit", "energy")
+        for ood, count in (("far", 5), ("near", 6))
     ]
     for result in results:
         chosen = [row for row in rows if row["set"] in ("id", result["ood"])]
@@ -162,9 +166,9 @@ def test_only_runs_that_differ_in_the_seed_alone_share_a_row(run, training, data
 def test_a_report_from_scores_that_a_spreadsheet_saved_again(run, test_sets, tmp_path):
     results, rows = evaluate(tmp_path, run, *test_sets)
     with open(tmp_path / "scores.csv", "w", encoding="utf-8-sig", newline="") as file:
-        cells = ([cell.replace("0.", "0,") for cell in row.values()] for row in rows)
+        cells = ([re.sub(r"^(-?\d+)\.", r"\1,", cell) for cell in row.values()] for row in rows)
         csv.writer(file, delimiter=";").writerows([list(rows[0]), *cells])
-    read = report.first_seed_scores(tmp_path, results, "glmcm")["SCT+APT"]["far"]
+    read = read_scores(tmp_path, results, {"glmcm"})["SCT+APT", "glmcm"][0].scores["far"]
     assert read.tolist() == [float(row["glmcm"]) for row in rows if row["set"] == "far"]
     for text, message in [
         ("run,set,glmcm\n", "does not have the photos"),

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import roc_curve
 
 import losses
 from apt_ood.scoring import scores
@@ -134,11 +135,15 @@ def test_metrics_with_ties(seed):
     threshold = max(value for value in inside if 20 * (inside >= value).sum() >= 19 * len(inside))
     assert ours["fpr95"] == pytest.approx(100 * (outside >= threshold).mean())
     assert ours["auroc"] == pytest.approx(100 * np.mean([(a > b) + (a == b) / 2 for a in inside for b in outside]))
+    rejected, caught, _ = roc_curve(
+        [0] * len(inside) + [1] * len(outside), [*-inside, *-outside], drop_intermediate=False
+    )
+    assert ours["fpr95_ood_positive"] == pytest.approx(100 * rejected[np.argmax(caught >= 0.95)])  # OpenOOD's reading
     precisions = [(inside >= a).sum() / ((inside >= a).sum() + (outside >= a).sum()) for a in inside]
     assert ours["aupr"] == pytest.approx(100 * np.mean(precisions))
 
 
 def test_id_is_the_positive_class():
     generator = np.random.default_rng(0)
-    fpr95 = ood_metrics(generator.normal(2, 1, 100_000), generator.normal(0, 0.5, 100_000))["fpr95"]
-    assert fpr95 == pytest.approx(23.9, abs=1)  # 11.9 the other way round
+    metrics = ood_metrics(generator.normal(2, 1, 100_000), generator.normal(0, 0.5, 100_000))
+    assert (metrics["fpr95"], metrics["fpr95_ood_positive"]) == pytest.approx((23.9, 11.9), abs=1)

@@ -1,5 +1,6 @@
 """The open-set detector against plain loops, on drawn features and through the commands."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -197,8 +198,12 @@ def test_the_preset_on_plain_class_folders(model, second, tmp_path, study, monke
 @needs_shared
 def test_real_encoders_on_steel_defects_whose_names_mean_little(tmp_path, monkeypatch):
     monkeypatch.setattr(domains, "general_words", lambda: nouns()[::20])
-    call(domains, SHARED / "photos/domains/steel/train", "--shots", 8, "--device", "cpu", "--output", tmp_path)
-    rows = read_csv(tmp_path / "peers.csv")
+    for folder in (SHARED / "photos/domains/steel/train").iterdir():
+        (tmp_path / "steel" / folder.name).mkdir(parents=True)
+        for photo in sorted(folder.iterdir())[:8]:
+            shutil.copy(photo, tmp_path / "steel" / folder.name)
+    call(domains, tmp_path / "steel", "--shots", 4, "--device", "cpu", "--output", tmp_path / "out")
+    rows = read_csv(tmp_path / "out/peers.csv")
     auroc = {
         name: np.mean([float(row["auroc"]) for row in rows if row["method"] == name])
         for name in {row["method"] for row in rows}

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from pathlib import Path
 
+from apt_ood.data import openood
 from apt_ood.errors import InputError, first_few
 
 SUFFIXES = (
@@ -64,15 +65,22 @@ def cells_of(file: Path, number: int, line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def without_class_number(line: str) -> str:
-    """OpenOOD's lines end in one."""
+def split_class_number(line: str) -> tuple[str, str]:
+    """OpenOOD's lines end in one. Its -1, for OOD, is none."""
     path, _, number = line.rpartition(" ")
-    return path.rstrip() if number.removeprefix("-").isdigit() and is_photo(path.rstrip()) else line
+    if not (number.removeprefix("-").isdecimal() and is_photo(path := path.rstrip())):
+        return line, ""
+    return path, "" if number.startswith("-") else number
 
 
 def read_rows(file: Path) -> list[Row]:
     """A path may hold commas and semicolons, so they part cells only if some line is more than a path."""
-    lines = [(number, without_class_number(line)) for number, line in read_lines(file, errors="surrogateescape")]
+    lines = read_lines(file, errors="surrogateescape")
+    numbered = [split_class_number(line) for _, line in lines]
+    lines = [(at, path) for (at, _), (path, _) in zip(lines, numbered, strict=True)]
+    if lines and all(number for _, number in numbered) and openood.folders_mix_classes(numbered):
+        names = openood.classes_of_numbers(file, numbered)
+        return [(at, [path, names[number]]) for (at, path), (_, number) in zip(lines, numbered, strict=True)]
     delimiter = "\t"
     if not any("\t" in line for _, line in lines) and not all(is_photo(line.rstrip('"')) for _, line in lines):
         delimiter = max("\t;,", key=lambda each: sum(each in line for _, line in lines))
@@ -96,9 +104,11 @@ def find_columns(file: Path, rows: list[Row]) -> tuple[list[Row], int, int]:
 
 
 def folder_of_photos(file: Path, path: str) -> Path:
-    """The list's own; or for bare names, as in Kaggle's train.csv, the one folder beside it that has the first."""
-    if os.path.dirname(path) or (file.parent / path).exists():
+    """The list's own, or OpenOOD's; or for bare names, as Kaggle has, the one folder beside it that has the first."""
+    if (file.parent / path).exists():
         return file.parent
+    if os.path.dirname(path):
+        return openood.images_folder(file, path) or file.parent
     holders = [folder for folder in file.parent.iterdir() if os.path.isfile(folder / path)]
     holders = [folder for folder in holders if folder.name == file.stem] or holders
     return holders[0] if len(holders) == 1 else file.parent

@@ -1,4 +1,4 @@
-"""The paper's benchmarks in a data root laid out as CoOp, MCM, GalLoP, MOS or Kaggle has it."""
+"""The paper's benchmarks in a data root laid out as CoOp, MCM, GalLoP, MOS or Kaggle has it; and OpenOOD's."""
 
 import csv
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ IMAGENET_FOLDERS = (  # each holds train and val
 OOD_PARENTS = (".", "ImageNet_OOD_dataset", "ood_data")
 OOD_FOLDERS = {name: (name,) for name in STANDARD_SETS} | {"Textures": ("dtd/images", "Texture", "Textures")}
 SIZES = dict.fromkeys(STANDARD_SETS, 10_000) | {"Textures": 5_640, "ImageNet-1k": 50_000, HARD_SET: 50_000}
+OPENOOD_NEAR, OPENOOD_FAR = ("ssb_hard", "ninco"), ("inaturalist", "textures", "openimage_o")
 HARD_PHOTOS_A_CLASS = 50
 CLASS_COUNT = 1000
 
@@ -123,3 +124,13 @@ class DataRoot:
         train, val = (self.write(f"{name}-{part}", self._subset(own, part)) for part in ("train", "val"))
         ood_list = self.write(f"ImageNet-{len(other)}", self._subset(other, split))
         return Task(name, train, val, [], [ood_list], self.lists / f"{name}-names.txt")
+
+
+def openood_task(root: Path, classnames: Path | None) -> Task:
+    """OpenOOD 1.5's ImageNet-1k benchmark, read where it lies. Its near sets are the hard ones."""
+    lists = (root / "data" if (root / "data").is_dir() else root) / "benchmark_imglist/imagenet"
+    far, near = ([lists / f"test_{name}.txt" for name in names] for names in (OPENOOD_FAR, OPENOOD_NEAR))
+    task = Task("openood", lists / "train_imagenet.txt", lists / "test_imagenet.txt", far, near, classnames)
+    if missing := [str(path) for path in (task.train, task.id, *far, *near) if not path.is_file()]:
+        raise InputError(f"--data {root} lacks {first_few(missing)}. Give OpenOOD's data folder; see docs/data.md.")
+    return task

@@ -9,6 +9,10 @@ VARIANTS: dict[str, dict[str, Any]] = {  # a table's row -> its flags of train_a
     "LoCoOp+APT": {"method": "locoop", "aux": True},
     "IDLike": {"method": "idlike"},
     "IDLike+APT": {"method": "idlike", "aux": True},
+    "GalLoP": {"method": "gallop"},
+    "GalLoP+APT": {"method": "gallop", "aux": True},
+    "LSN": {"method": "lsn"},
+    "LSN+APT": {"method": "lsn", "aux": True},
     "SCT": {"method": "sct"},
     "SCT+APT": {"method": "sct", "aux": True},
     "SCT+Back": {"method": "sct", "aux": True, "beta": 0.0},
@@ -25,17 +29,20 @@ class Preset:
     methods: tuple[str, ...]
     shots: tuple[int, ...] = (1,)
     tasks: tuple[str, ...] = ("standard+hard",)  # under --data; see data_root.py
-    quoted: tuple[str, ...] = ()  # methods for which the report only quotes the paper
     sweep: str = ""  # a flag of train_apt.py, and its values
-    values: tuple[float, ...] = ()
+    values: tuple[float | str, ...] = ()
 
 
-COMPARED = ("LoCoOp", "IDLike", "SCT", "SCT+APT")
+COMPARED = ("LoCoOp", "IDLike", "LSN", "GalLoP", "SCT", "SCT+APT")
 PRESETS = {
     "apt": Preset("SCT with and without APT", ("SCT", "SCT+APT")),
     "main": Preset("LoCoOp and SCT, with and without APT", ("LoCoOp", "LoCoOp+APT", "SCT", "SCT+APT")),
-    "table1": Preset("hard OOD", COMPARED, (1, 16), ("imagenet10", "imagenet20", "hard"), ("LSN", "GalLoP")),
-    "table2": Preset("standard OOD", COMPARED, (1, 16), ("standard",), ("LSN", "GalLoP")),
+    "baselines": Preset(
+        "methods that need no auxiliary photos", ("CoOp", "LoCoOp", "GalLoP", "SCT"), tasks=("standard",)
+    ),
+    "openood": Preset("OpenOOD 1.5's near and far sets", ("LoCoOp", "SCT"), (16,), ("openood",)),
+    "table1": Preset("hard OOD", COMPARED, (1, 16), ("imagenet10", "imagenet20", "hard")),
+    "table2": Preset("standard OOD", COMPARED, (1, 16), ("standard",)),
     "table3": Preset("APT as a plug-in", ("LoCoOp", "LoCoOp+APT", "IDLike", "IDLike+APT", "SCT", "SCT+APT"), (1, 16)),
     "table4": Preset("the two terms of Eq. 8", ("SCT", "SCT+Back", "SCT+Pair", "SCT+APT"), (1, 16)),
     "table5": Preset("outlier exposure", ("SCT", "SCT+OE", "SCT+EnergyOE", "SCT+APT")),

@@ -1,4 +1,4 @@
-"""Score histograms, ROC curves, sweep curves and region pictures, as PNG files."""
+"""Score histograms, ROC curves, sweeps, training curves and pictures of regions and boxes."""
 
 import io
 import textwrap
@@ -41,15 +41,22 @@ def wrapped(title: str, width: int = 24) -> str:
     return textwrap.fill(title, width // 2 if is_wide else width)
 
 
-def as_png(figure: Figure) -> bytes:
+def render(figure: Figure, kind: str = "png") -> bytes:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the fonts lack
-        figure.savefig(buffer := io.BytesIO(), format="png", dpi=110)
+        undated = {"CreationDate": None} if kind == "pdf" else None
+        figure.savefig(buffer := io.BytesIO(), format=kind, dpi=110, metadata=undated)
     return buffer.getvalue()
 
 
 def save(figure: Figure, path: Path) -> None:
-    files.write_bytes(path, as_png(figure))
+    files.write_bytes(path, render(figure))
+
+
+def save_for_print(figure: Figure, path: Path) -> None:
+    """As a PNG, and as a PDF beside it."""
+    save(figure, path)
+    files.write_bytes(path.with_suffix(".pdf"), render(figure, "pdf"))
 
 
 def draw_histogram(axis: Any, sets: ScoresBySet, id_label: str) -> None:
@@ -67,7 +74,7 @@ def histograms(scores: Mapping[str, ScoresBySet], score_name: str, path: Path) -
         axis.set(title=wrapped(method, 36), xlabel=score_name)
         axis.locator_params(axis="x", nbins=4)
     axes[0].legend(fontsize="small")
-    save(figure, path)
+    save_for_print(figure, path)
 
 
 def roc_curves(scores: Mapping[str, ScoresBySet], score_name: str, path: Path) -> None:
@@ -79,7 +86,7 @@ def roc_curves(scores: Mapping[str, ScoresBySet], score_name: str, path: Path) -
         axis.axhline(95, color="0.6", linestyle=":")
         axis.set(title=wrapped(f"{name}, {score_name}", 36), xlabel="OOD accepted, %", ylabel="ID accepted, %")
     axes[0].legend(fontsize="x-small")
-    save(figure, path)
+    save_for_print(figure, path)
 
 
 def threshold_and_trade_off(scores: ScoresBySet, threshold: float, accept: float, ranks: ScoresBySet) -> bytes:
@@ -99,10 +106,18 @@ def threshold_and_trade_off(scores: ScoresBySet, threshold: float, accept: float
         axis.axvline(accept, color="black")
         axis.set(xlabel="--accept", ylabel="unknown photos rejected, %", ylim=(0, 102))
         axis.legend(fontsize="small")
-    return as_png(figure)
+    return render(figure)
 
 
-def sweep(curves: Mapping[str, Mapping[str, Mapping[float, Sequence[float]]]], flag: str, path: Path) -> None:
+def suits_log_axis(values: Sequence[Any]) -> bool:
+    """Whether these are positive numbers that a log axis spaces more evenly."""
+    if len(values) < 3 or not all(isinstance(value, int | float) and value > 0 for value in values):
+        return False
+    linear, logarithmic = np.diff(sorted(values)), np.diff(np.log(sorted(values)))
+    return bool(logarithmic.std() / logarithmic.mean() < linear.std() / linear.mean())
+
+
+def sweep(curves: Mapping[str, Mapping[str, Mapping[Any, Sequence[float]]]], flag: str, path: Path) -> None:
     """`curves` is OOD set -> method -> the flag's value -> FPR95 of each seed."""
     figure, axes = panels(len(curves))
     for axis, (name, methods) in zip(axes, curves.items(), strict=True):
@@ -111,9 +126,27 @@ def sweep(curves: Mapping[str, Mapping[str, Mapping[float, Sequence[float]]]], f
             deviations = [np.std(points[value], ddof=min(1, len(points[value]) - 1)) for value in values]
             means = [np.mean(points[value]) for value in values]
             axis.errorbar(values, means, deviations, marker="o", capsize=3, label=method)
-        axis.set(title=name, xlabel=flag, ylabel="FPR95, %")
+        axis.set(title=wrapped(name, 36), xlabel=flag, ylabel="FPR95, %")
+        if suits_log_axis(values):
+            axis.set(xscale="log", xticks=values, xticklabels=[f"{value:g}" for value in values])
+            axis.minorticks_off()
     axes[0].legend(fontsize="small")
-    save(figure, path)
+    save_for_print(figure, path)
+
+
+def training_curves(logs: Mapping[str, Sequence[Sequence[Mapping[str, float]]]], path: Path) -> None:
+    """`logs` is method -> each run's log.jsonl. A panel for each loss term and the accuracy, a line for each run."""
+    logged = dict.fromkeys(name for runs in logs.values() for log in runs for name in log[0])
+    terms = [name for name in logged if name not in ("epoch", "lr", "aux_skipped", "seconds")]
+    figure, axes = panels(len(terms))
+    for axis, term in zip(axes, terms, strict=True):
+        for index, (method, runs) in enumerate(logs.items()):
+            for log in runs:
+                curve = [row["epoch"] for row in log], [row.get(term, np.nan) for row in log]
+                axis.plot(*curve, ".-", color=f"C{index}", label=method if log is runs[0] else None, lw=1, ms=2)
+        axis.set(title=term, xlabel="epoch")
+    axes[0].legend(fontsize="x-small")
+    save_for_print(figure, path)
 
 
 def regions(columns: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], path: Path) -> None:

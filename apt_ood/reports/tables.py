@@ -2,25 +2,27 @@
 
 import re
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from apt_ood.errors import printable
 
 FORMAT = 1  # of results.json
-METRICS = ("fpr95", "auroc", "aupr", "id_accuracy")
+METRICS = ("fpr95", "auroc", "aupr", "id_accuracy", "fpr95_ood_positive")
+OOD_POSITIVE = "FPR95 with OOD as the positive class, as OpenOOD reports it: ID photos rejected where 95% of OOD are."
 LEGEND = "FPR95 / AUROC in percent, with ID as the positive class; mean ± sample deviation over the runs."
 TITLES = {
     **{"sct": "SCT", "locoop": "LoCoOp", "coop": "CoOp", "idlike": "IDLike"},
     **{"apt": "APT", "foreground": "Fore", "oe": "OE", "energy": "EnergyOE", "mcm": "MCM", "glmcm": "GL-MCM"},
     **{"negwords": "NegWords", "openset": "Open-set", "openset_clip": "Open-set, CLIP alone"},
-    **{"aplgos": "APLGOS", "vos": "VOS"},
+    **{"aplgos": "APLGOS", "vos": "VOS", "gallop": "GalLoP", "lsn": "LSN", "maxlogit": "MaxLogit"},
 }
 LATEX_SPECIALS = {character: f"\\{character}" for character in "&%$#_{}"} | {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
 }
+BOLD = "\ufdd0{}\ufdd1"  # noncharacters, which pass through the escaping of names
 
 Published = Mapping[tuple[str, str], Mapping[str, tuple[float, float]]]  # (method, score) -> set -> FPR95, AUROC
 
@@ -35,6 +37,10 @@ class Row:
     @property
     def runs(self) -> int:
         return len(next(iter(self.values.values()))["fpr95"])
+
+
+def score_title(score: str) -> str:
+    return "Energy" if score == "energy" else TITLES.get(score, score)  # as a loss, that is EnergyOE
 
 
 def method_names(runs: Sequence[tuple[str, dict[str, Any]]], titles: Sequence[str] = ()) -> list[str]:
@@ -58,22 +64,33 @@ def method_names(runs: Sequence[tuple[str, dict[str, Any]]], titles: Sequence[st
     return names
 
 
+def columns(sets: Sequence[str], hard: Sequence[str]) -> dict[str, list[str]]:
+    """Title -> the sets whose mean it is. Two or more sets that are not `hard` get an average, and so do hard ones."""
+    groups = {"": [name for name in sets if name not in hard], "hard, ": [name for name in sets if name in hard]}
+    titles: dict[str, list[str]] = {}
+    for prefix, group in groups.items():
+        titles |= {name: [name] for name in group} | ({f"{prefix}average of {len(group)}": group} if group[1:] else {})
+    return titles
+
+
 def summarise(
     results: Sequence[dict[str, Any]], hard: Sequence[str] = (), published: Published | None = None
 ) -> list[Row]:
-    """A row for each method and score. Two or more sets that are not `hard` also get their average."""
+    """A row for each method and score."""
     rows: dict[tuple[str, str], Row] = {}
     for result in results:
         key = result["method"], result["score"]
         values = rows.setdefault(key, Row(*key, {})).values.setdefault(result["ood"], {})
         for metric in METRICS:
-            values.setdefault(metric, []).extend([] if result[metric] is None else [result[metric]])
+            values.setdefault(metric, []).extend([] if result.get(metric) is None else [result[metric]])
     for row in rows.values():
-        if len(far := [values for ood, values in row.values.items() if ood not in hard]) > 1:
-            by_run = {metric: zip(*(each[metric] for each in far), strict=True) for metric in METRICS}
-            average = {metric: list(map(statistics.fmean, by_run[metric])) for metric in METRICS}
-            last = {ood: row.values.pop(ood) for ood in hard}
-            row.values |= {f"average of {len(far)}": average, **last}
+        row.values = {
+            title: {
+                metric: list(map(statistics.fmean, zip(*(row.values[name][metric] for name in group), strict=True)))
+                for metric in METRICS
+            }
+            for title, group in columns(list(row.values), hard).items()
+        }
 
     table = []
     published = dict(published or {})
@@ -93,21 +110,25 @@ def figure(values: Sequence[float], digits: int = 1) -> str:
     return "±".join(f"{number:.{digits}f}" for number in mean_and_deviation(values) if number is not None)
 
 
-def _cells(table: Sequence[Row]) -> list[list[str]]:
+def as_cells(table: Sequence[Row], metrics: Sequence[str] = METRICS[:2], bold: str = "{}") -> list[list[str]]:
+    """`bold` marks each column's best measured figure."""
     sets = list(table[0].values)
+
+    def cell(row: Row, ood: str, metric: str) -> str:
+        if not (values := row.values.get(ood, {}).get(metric)):
+            return ""
+        if row.from_paper:
+            return figure(values, 2)
+        means = [statistics.fmean(each.values[ood][metric] or values) for each in table if not each.from_paper]
+        best = min(means) if metric.startswith("fpr") else max(means)
+        return bold.format(figure(values)) if figure([best]) == figure([statistics.fmean(values)]) else figure(values)
+
     cells = [["Method", "Score", "Runs", *sets, "Accuracy"]]
     for row in table:
-        digits = 2 if row.from_paper else 1
-        pairs = {ood: " / ".join(figure(row.values[ood][name], digits) for name in METRICS[:2]) for ood in row.values}
-        accuracy = figure(next(iter(row.values.values())).get("id_accuracy", []))
+        figures = [" / ".join(filter(None, (cell(row, ood, metric) for metric in metrics))) for ood in sets]
         runs = "paper" if row.from_paper else str(row.runs)
-        score = TITLES.get(row.score, row.score)
-        cells.append([row.method, score, runs, *(pairs.get(ood, "") for ood in sets), accuracy])
+        cells.append([row.method, score_title(row.score), runs, *figures, cell(row, sets[0], "id_accuracy")])
     return cells
-
-
-def _join(table: Sequence[Row], separator: str, escape: Callable[[str], str]) -> list[str]:
-    return [separator.join(escape(" ".join(cell.split())) for cell in row) for row in _cells(table)]
 
 
 def align(cells: Sequence[Sequence[str]]) -> str:
@@ -118,23 +139,24 @@ def align(cells: Sequence[Sequence[str]]) -> str:
 
 
 def as_text(table: Sequence[Row]) -> str:
-    return f"{align(_cells(table))}\n{LEGEND}"
+    return f"{align(as_cells(table))}\n{LEGEND}"
 
 
 def escape_markdown(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&~$#!@:])", r"\\\1", text)
 
 
-def as_markdown(table: Sequence[Row]) -> list[str]:
-    header, *body = (f"| {line} |" for line in _join(table, " | ", escape_markdown))
-    return [header, "|---" * len(_cells(table)[0]) + "|", *body, "", LEGEND]
+def as_markdown(cells: Sequence[Sequence[str]], legend: str) -> list[str]:
+    header, *body = ("| " + " | ".join(escape_markdown(" ".join(cell.split())) for cell in row) + " |" for row in cells)
+    return [header, "|---" * len(cells[0]) + "|", *body, "", legend]
 
 
-def as_latex(table: Sequence[Row]) -> list[str]:
-    escapes = str.maketrans(LATEX_SPECIALS)
-    header, *body = (rf"{line} \\" for line in _join(table, " & ", lambda text: text.translate(escapes)))
-    begin = r"\begin{tabular}{ll" + "c" * (len(_cells(table)[0]) - 2) + "}"
-    return [f"% {LEGEND}", begin, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}"]
+def as_latex(cells: Sequence[Sequence[str]], legend: str) -> list[str]:
+    escapes = str.maketrans(LATEX_SPECIALS | {BOLD[0]: r"\textbf{", BOLD[-1]: "}"})
+    header, *body = (" & ".join(" ".join(cell.split()).translate(escapes) for cell in row) + r" \\" for row in cells)
+    begin = r"\begin{tabular}{ll" + "c" * (len(cells[0]) - 2) + "}"
+    rules = [r"\toprule", header, r"\midrule", *body, r"\bottomrule"]
+    return [f"% {legend}", r"% Needs \usepackage{booktabs}.", begin, *rules, r"\end{tabular}"]
 
 
 def as_csv(table: Sequence[Row]) -> tuple[list[str], list[list[object]]]:

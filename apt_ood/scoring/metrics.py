@@ -1,4 +1,4 @@
-"""FPR95, AUROC and AUPR in percent. ID is the positive class, as in MCM, LoCoOp and APT, and unlike OpenOOD."""
+"""FPR95, AUROC and AUPR in percent. ID is the positive class, as in MCM, LoCoOp and APT, but for the last."""
 
 import numpy as np
 from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
@@ -26,4 +26,6 @@ def ood_metrics(id_scores: np.ndarray, ood_scores: np.ndarray) -> dict[str, floa
         "fpr95": 100 * float(np.mean(ood_scores >= threshold95(id_scores))),
         "auroc": 100 * float(roc_auc_score(truth, scores)),
         "aupr": 100 * float(average_precision_score(truth, scores)),
+        # OpenOOD's FPR95: the ID photos that are rejected where 95% of the OOD photos are.
+        "fpr95_ood_positive": 100 * float(np.mean(-id_scores >= threshold95(-ood_scores))),
     }
