@@ -88,7 +88,7 @@ aplgos_demo() {  # flags go to train_aplgos.py
     local tests=(--id "$data/test.json" --ood "$data/unknown")
     local training=(
         --train "$data/train.json" --trunk resnet18.a1_in1k --size 128 --fpn-width 64 --head-width 256
-        --proposals 64 --rois 32 --batch-size 8 --steps 300 --warmup-steps 50 --detector-steps 100 --prompt-steps 70
+        --proposals 64 --rois 32 --batch-size 8 --micro-batch 8 --steps 300 --warmup-steps 50 --detector-steps 100 --prompt-steps 70
         --queue 200 --prompt-queue 50 --lr 0.001 "$@"
     )
     stage tools.make_scenes --output "$data"

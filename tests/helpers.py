@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import os
+import shlex
 import subprocess
 import sys
 import zlib
@@ -25,6 +26,11 @@ from apt_ood.clip.weights import HUB_FILE
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 CLASSES = ["cat", "dog", "sea_lion"]
+SMALL_DETECTOR = shlex.split(
+    """--trunk resnet10t --trunk-weights none --size 64 --fpn-width 8 --head-width 16 --proposals 16 --rois 16
+    --lr 0.001 --batch-size 3 --steps 12 --detector-steps 2 --prompt-steps 3 --queue 2 --prompt-queue 3
+    --save-every 1"""
+)
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the reference data in ../shared")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

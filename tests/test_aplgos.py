@@ -1,5 +1,4 @@
-import json
-import shutil
+import math
 import subprocess
 import sys
 import time
@@ -8,24 +7,25 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import ROOT, call, command, draw_photo, read_csv, read_json, read_log, torchrun
+import torch.nn.functional as F
+from helpers import ROOT, SMALL_DETECTOR, call, command, read_csv, read_json, read_log, torchrun
 from safetensors.torch import save_file
 from scipy.stats import ks_2samp, multivariate_normal
+from torchvision.transforms.functional import normalize
 
 import eval_aplgos
 import train_aplgos
-from apt_ood import runs
+from apt_ood import processes, runs
 from apt_ood.errors import InputError
-from apt_ood.objects.annotations import VOC_CLASSES, Scene, label_scenes, read_scenes, training_example
+from apt_ood.objects import box_detector
 from apt_ood.objects.aplgos import Objective, Training, from_flags, new_detector
-from apt_ood.objects.box_detector import timm_trunk
+from apt_ood.objects.box_detector import BoxDetector, Regions, Shape, timm_trunk
 from apt_ood.objects.box_metrics import detection_quality
+from apt_ood.objects.finding import read_run
 from apt_ood.objects.region_prompts import SENTENCES, RegionPrompts
+from apt_ood.objects.sets.scenes import Scene, load_photo, training_example
 from apt_ood.objects.virtual_outliers import ClassQueues, draw_tails, fit_gaussians
 from tools import make_scenes
-
-SMALL = """--trunk resnet10t --trunk-weights none --size 64 --fpn-width 8 --head-width 16 --proposals 16 --rois 16
---lr 0.001 --batch-size 3 --steps 12 --detector-steps 2 --prompt-steps 3 --queue 2 --prompt-queue 3 --save-every 1"""
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def scenes(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def flags(scenes, model):
-    return ["--train", scenes / "train.json", *SMALL.split(), *model]
+    return ["--train", scenes / "train.json", *SMALL_DETECTOR, *model]
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +121,7 @@ FEATURES, IMPLICIT = {"trunk", "fpn", "box_head"}, {"descriptions", "tokens_of_b
 def test_which_terms_reach_which_parameters(tiny, scenes, variant, phase, expected):
     torch.manual_seed(0)
     args = train_aplgos.parse_args(
-        ["--train", str(scenes / "train.json"), "--output=.", *SMALL.split(), *variant.split()]
+        ["--train", str(scenes / "train.json"), "--output=.", *SMALL_DETECTOR, *variant.split()]
     )
     examples, classes = train_aplgos.read_data(args)
     prompts = (
@@ -133,6 +133,7 @@ def test_which_terms_reach_which_parameters(tiny, scenes, variant, phase, expect
     objective.phase.fill_(phase)
     for queues in [module for module in objective.modules() if isinstance(module, ClassQueues)]:
         queues.vectors.uniform_()
+    objective.advance(0)
     terms = objective(*map(list, zip(*(training_example(scene, False) for scene in examples[:4]), strict=True)))
 
     def part(name):
@@ -167,10 +168,10 @@ def test_a_prompt_learns_to_carry_its_box(tiny):
 
 
 def test_boxes_equal_torchvisions_own(detector_run, scenes):
-    run = eval_aplgos.read_run(detector_run)
+    run = read_run(detector_run)
     detector = new_detector(run["flags"], 6, run["text_width"]).eval()
     detector.load_state_dict(run["state"])
-    photo = eval_aplgos.load_photo(str(scenes / "test/synthetic-0.jpg"))[:, :100]
+    photo = load_photo(str(scenes / "test/synthetic-0.jpg"))[:, :100]
     with torch.no_grad():
         ours, theirs = detector.boxes.detect(photo), detector.boxes([photo])[0]
     assert len(ours["box"]) and torch.equal(ours["label"] + 1, theirs["labels"])
@@ -238,72 +239,192 @@ def test_trunk_weights_from_a_file(tmp_path, name):
     trunk = timm_trunk(name, str(tmp_path / "weights.safetensors"))
     assert all(torch.equal(value, state[key]) for key, value in trunk.state_dict().items())
     assert [each.shape[-1] for each in trunk(torch.zeros(2, 3, 64, 64))] == [16, 8, 4, 2]
-    assert not next(trunk.parameters()).requires_grad and any(each.requires_grad for each in trunk.parameters())
     with pytest.raises(InputError, match="--trunk-weights"):
         timm_trunk("resnet50", str(tmp_path / "weights.safetensors"))
 
 
-def voc(folder, name="sofa", box=(3, 5, 20, 30), size=40):
-    draw_photo(folder / "JPEGImages/a.jpg")
-    edges = "".join(
-        f"<{edge}>{value}</{edge}>" for edge, value in zip(("xmin", "ymin", "xmax", "ymax"), box, strict=True)
+@pytest.mark.parametrize(
+    ("name", "frozen", "trained"),
+    [
+        ("resnet18", "layer1.1.conv2", "layer2.0.conv1"),
+        ("regnetx_002", "s1.b1.conv3.conv", "s2.b1.conv1.conv"),
+        ("efficientnet_b0", "blocks.1.1.conv_pwl", "blocks.2.0.conv_pw"),
+        ("mobilenetv3_large_100", "blocks.1.1.conv_pwl", "blocks.2.0.conv_pw"),
+        ("densenet121", "features_denseblock1.denselayer6.conv2", "features_transition1.conv"),
+    ],
+)
+def test_the_stem_and_the_first_stage_are_frozen_and_no_more(name, frozen, trained):
+    trunk = timm_trunk(name, "none")
+    learns = [each.weight.requires_grad for each in trunk.modules() if isinstance(each, torch.nn.Conv2d)]
+    assert learns == sorted(learns) and not trunk.get_parameter(f"{frozen}.weight").requires_grad
+    assert trunk.get_parameter(f"{trained}.weight").requires_grad
+
+
+def test_a_trunk_gets_its_own_pixel_statistics_unless_it_was_stored_without():
+    boxes, photo, seen = (
+        BoxDetector(Shape("tf_efficientnet_b0.ap_in1k", 64, 8, 8, 4, 4), 1, "none"),
+        torch.rand(3, 64, 64),
+        [],
     )
-    item = f"<object><name>{name}</name><bndbox>{edges}</bndbox><part><name>hand</name></part></object>"
-    (folder / "Annotations").mkdir(exist_ok=True)
-    (folder / "Annotations/a.xml").write_text(
-        f"<annotation><size><width>{size}</width><height>40</height></size>{item}</annotation>"
+    boxes.eval().backbone.body.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
+    boxes.detect(photo)
+    boxes.load_state_dict({name: each for name, each in boxes.state_dict().items() if name != "backbone.pixels"})
+    boxes.detect(photo)
+    torch.testing.assert_close(seen, [2 * photo - 1, normalize(photo, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])])
+
+
+def small_objective(tiny, method, phase, seed=0):
+    torch.manual_seed(seed)
+    args = train_aplgos.parse_args(["--train=.", "--output=.", *SMALL_DETECTOR, "--method", method, "--outliers=2"])
+    prompts = RegionPrompts(tiny.text, list("abc"), SENTENCES, 16, False) if method == "aplgos" else None
+    objective = Objective(from_flags(Training, vars(args)), new_detector(vars(args), 3, 64), prompts)
+    objective.phase.fill_(phase)
+    for queues in [module for module in objective.modules() if isinstance(module, ClassQueues)]:
+        queues.vectors.normal_()
+    objective.advance(0)
+    return objective, Regions(3 * torch.randn(5, 16), torch.tensor([0, 2, 1, 2, 0]), torch.rand(5, 4))
+
+
+def odds(detector, feature, prompts):
+    return [math.exp(F.cosine_similarity(detector.project(feature), each, dim=0) / 0.07) for each in prompts]
+
+
+@torch.no_grad()
+def test_the_alignment_and_decision_losses_equal_plain_loops(tiny):
+    objective, regions = small_objective(tiny, "aplgos", 2)
+    loss, detector = objective.align_known(regions)["align_id"], objective.detector
+    rows = [odds(detector, feature, objective.newest_prompts) for feature in regions.features]
+    expected = np.mean([-math.log(row[label] / sum(row)) for row, label in zip(rows, regions.labels, strict=True)])
+    assert loss == pytest.approx(0.2 * expected, rel=1e-4)
+
+    objective, regions = small_objective(tiny, "aplgos", 3)
+    detector, prompts = objective.detector, objective.virtual_prompts()
+    objective.virtual_prompts, means = lambda: prompts, objective.prompt_queues.vectors.mean(dim=1)
+
+    def margin(feature):
+        return sum(odds(detector, feature, means)) / sum(odds(detector, feature, prompts))
+
+    def is_known(feature):
+        ratio = margin(feature) * detector.boxes.class_logits(feature[None]).exp().sum() * detector.decision_bias.exp()
+        return ratio.double() / (1 + ratio.double())
+
+    terms = objective.align_unknown(regions)
+    background = np.mean([-math.log(1 / (1 + margin(each))) for each in objective.virtual])
+    real = np.mean([-math.log(is_known(each)) for each in regions.features])
+    virtual = np.mean([-math.log(1 - is_known(each)) for each in objective.virtual])
+    assert [terms["align_ood"], terms["decision"]] == pytest.approx(
+        [0.1 * background, 0.05 * (real + virtual)], rel=1e-3
     )
-    return folder
 
 
-def coco(folder, **changes):
-    item = {"image_id": 7, "category_id": 3, "bbox": [2, 4, 18, 26]} | changes
-    contents = {
-        "images": [{"id": 7, "file_name": "a.jpg"}],
-        "annotations": [item],
-        "categories": [{"id": 3, "name": "couch"}],
-    }
-    (folder / "set.json").write_text(json.dumps(contents), encoding="utf-8-sig")
-    return [folder / "set.json", folder / "JPEGImages"]
+@pytest.mark.parametrize("seed", range(4))
+def test_vos_raises_the_energy_of_real_regions_whatever_the_seed(tiny, seed):
+    objective, regions = small_objective(tiny, "vos", 3, seed)
+    detector, logits = objective.detector, []
+    detector.boxes.roi_heads.box_predictor.cls_score.register_forward_hook(lambda *args: logits.append(args[2]))
+    loss = objective.vos(regions)["decision"]
+    sums = (logits[0][:, 1:].exp() * detector.energy_weights).sum(dim=1).tolist()
+    expected = [-math.log((each if at < 5 else 1) / (1 + each)) for at, each in enumerate(sums)]
+    assert loss.item() == pytest.approx(0.1 * np.mean(expected), rel=1e-4)
+    assert torch.autograd.grad(loss, logits)[0].sum(dim=1).sign().tolist() == [-1] * 5 + [1] * 6
 
 
-def labelled(paths):
-    scenes, _ = read_scenes(paths)
-    label_scenes(scenes, VOC_CLASSES)
-    return scenes
+@pytest.mark.parametrize(("width", "least", "most"), [(4, 2, 3), (1024, 1, 1.15)])
+def test_why_the_decision_loss_stays_near_chance(width, least, most):
+    """Along any one direction, such as a logit's, the tails of a wide Gaussian spread hardly more than its bulk."""
+    torch.manual_seed(0)
+    assert least < draw_tails(torch.zeros(500, width), torch.eye(width).double(), 10_000, 1).std() < most
 
 
-def test_voc_and_coco_give_the_same_boxes(tmp_path):
-    (voc(tmp_path) / "ImageSets/Main").mkdir(parents=True)
-    (tmp_path / "ImageSets/Main/train.txt").write_text("a\r\n")
-    for paths in ([tmp_path], [tmp_path / "ImageSets/Main/train.txt"], coco(tmp_path)):
-        (scene,) = labelled(paths)
-        assert (scene.boxes, scene.labels) == ([[2, 4, 20, 30]], [VOC_CLASSES.index("couch")])
-    (photo, target), (mirrored, flipped) = (training_example(scene, flip) for flip in (False, True))
-    assert flipped["boxes"].tolist() == [[20, 4, 38, 30]] and torch.equal(
-        photo[:, :, 2:20], mirrored[:, :, 20:38].flip(2)
-    )
+@torch.no_grad()
+def test_the_stored_score_hangs_on_no_single_draw(tiny):
+    objective, regions = small_objective(tiny, "aplgos", 3)
+    detector, many, single = objective.detector, [], []
+    for _ in range(10):
+        objective.finish()
+        many.append(detector.score(regions.features))
+        single.append(detector.decide(regions.features, objective.virtual_prompts()))
+    assert torch.stack(many).std(dim=0).mean() < 0.3 * torch.stack(single).std(dim=0).mean()
 
 
-def test_bad_annotations_are_named(tmp_path):
-    for changes in (
-        {"name": "unicorn"},
-        {"box": (9, 5, 3, 30)},
-        {"box": (9, 5, 9, 30)},
-        {"box": (50, 5, 60, 9)},
-        {"box": "abcd"},
-        {"size": 99},
-    ):
-        with pytest.raises(InputError, match="a.xml"):
-            labelled([voc(tmp_path, **changes)])
-    for changes in ({"category_id": 4}, {"image_id": 8}, {"bbox": [1, 1, 0, 5]}, {"bbox": [1]}):
-        with pytest.raises(InputError, match="set.json"):
-            labelled(coco(tmp_path, **changes))
-    shutil.rmtree(voc(tmp_path) / "JPEGImages")
-    with pytest.raises(InputError, match="a.xml: the photo .* is missing"):
-        labelled([tmp_path])
+def test_sharing_the_prompts_leaves_the_live_ones_alone(tiny, monkeypatch):
+    objective, regions = small_objective(tiny, "aplgos", 2)
+    objective.align_known(regions)
+    objective.waiting, before = [(torch.zeros(5, 20), regions.labels)], objective.newest_prompts.clone()
+    monkeypatch.setattr(processes, "from_first", lambda tensor: tensor.fill_(7))
+    objective.end_step()
+    assert torch.equal(objective.newest_prompts, before) and (objective.prompt_queues.vectors[:, 0] == 7).all()
+
+
+def test_phase_2_has_the_full_rate_and_vos_keeps_its_schedule():
+    aplgos, vos = (train_aplgos.parse_args(["--train=.", "--output=.", "--method", each]) for each in ("aplgos", "vos"))
+    last = train_aplgos.detector_steps(aplgos) + aplgos.prompt_steps - 1
+    assert train_aplgos.learning_rate(aplgos, last) == aplgos.lr and train_aplgos.detector_steps(vos) == 12_000
+
+
+def test_micro_batches_add_up_to_the_batch(scenes, monkeypatch, tmp_path):
+    """On a loss that draws nothing at random."""
+    args = train_aplgos.parse_args(["--train", str(scenes / "train.json"), "--output", str(tmp_path), *SMALL_DETECTOR])
+    examples, gradients = train_aplgos.read_data(args)[0], []
+    args.method, args.steps, args.batch_size, args.max_norm = "plain", 1, 5, 1e9
+
+    def losses(self, photos, targets):
+        loss = self.backbone(torch.stack(photos))["1"].square().mean()
+        return {"cls": loss}, Regions(torch.zeros(0, 16), torch.zeros(0, dtype=torch.long), torch.zeros(0, 4))
+
+    monkeypatch.setattr(BoxDetector, "losses", losses)
+    for args.micro_batch in (2, 5):
+        args.output = tmp_path / str(args.micro_batch)
+        torch.manual_seed(0)
+        objective = Objective(from_flags(Training, vars(args)), new_detector(vars(args), 6, 0), None)
+        train_aplgos.train(args, objective, examples, torch.device("cpu"))
+        gradients.append(torch.cat([each.grad.flatten() for each in objective.parameters() if each.grad is not None]))
+    torch.testing.assert_close(*gradients)
+    shapes = [(torch.empty(3, *shape), {}) for shape in [(2, 4), (4, 2), (2, 3), (3, 2)]]
+    assert [[each.shape[1] for each, _ in part] for part in train_aplgos.micro_batches(shapes, 2)] == [[4, 3], [2, 2]]
+
+
+def test_mixed_precision_keeps_the_losses(scenes, monkeypatch):
+    args = train_aplgos.parse_args(["--train", str(scenes / "train.json"), "--output=.", *SMALL_DETECTOR])
+    photo, target = training_example(train_aplgos.read_data(args)[0][0], False)
+    boxes, totals = new_detector(vars(args), 6, 64).boxes.train(), []
+    for is_mixed in (False, True):
+        monkeypatch.setattr(box_detector, "mixes_precision", lambda _, is_mixed=is_mixed: is_mixed)
+        torch.manual_seed(0)
+        totals.append(sum(boxes.losses([photo], [target])[0].values()))
+    totals[1].backward()
+    assert totals[0] != totals[1] and totals[1].item() == pytest.approx(totals[0].item(), rel=0.1)
+
+
+def training_gb(photos):
+    """On the meta device, in float32 and at the largest padded size: weights, AdamW's state and what backward keeps."""
+    with torch.device("meta"):
+        boxes, kept = new_detector(train_aplgos.default_flags(), 20, 512).boxes.train(), {}
+
+        def keep(tensor):
+            kept[tensor.untyped_storage()._cdata] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            boxes.rpn.head(list(boxes.backbone(torch.empty(photos, 3, 800, 1344)).values()))
+            boxes.roi_heads.box_head(torch.empty(photos * 512, 256, 7, 7, requires_grad=True))
+    return (sum(each.nbytes() for each in kept.values()) + 3 * sum(each.nbytes for each in boxes.parameters())) / 1e9
+
+
+def test_the_default_step_fits_12_gb():
+    defaults = train_aplgos.parse_args(["--train=.", "--output=."])
+    assert 2 * training_gb(defaults.micro_batch) < 12 < training_gb(defaults.batch_size)  # twice: for passing tensors
+
+
+def test_a_run_branches_from_a_finished_one(detector_run, flags, tmp_path):
+    branch = [*flags, "--start", detector_run, "--method=plain", "--steps=1", "--lr=1e-12", "--output", tmp_path]
+    with pytest.raises(InputError, match="--start .* another --fpn-width"):
+        call(train_aplgos, *branch, "--fpn-width=4")
+    call(train_aplgos, *branch)
+    before = read_run(detector_run)["state"]
+    torch.testing.assert_close(after := read_run(tmp_path)["state"], {name: before[name] for name in after})
 
 
 def test_the_apt_scripts_import_none_of_it():
-    program = "import sys, experiments, tools.own_photos; sys.exit('apt_ood.objects' in sys.modules)"
+    program = "import sys, experiments, predict, tools.own_photos; sys.exit('apt_ood.objects' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0

@@ -3,6 +3,7 @@
 APLGOS is reconstructed from its supplement. docs/aplgos.md separates what that fixes from what we chose.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from apt_ood.objects.region_prompts import RegionPrompts
 from apt_ood.objects.virtual_outliers import ClassQueues, draw_tails, fit_gaussians
 
 NOISE_STD = 0.01  # of the learnable noise at the start; a prompt embedding has length 1
+FINAL_DRAWS = 256  # of the virtual prompts that a finished detector scores with
 T = TypeVar("T")
 
 
@@ -54,11 +56,18 @@ class OodDetector(nn.Module):
         if self.method == "vos":
             self.energy_weights = nn.Parameter(torch.rand(n_classes))
             self.decision = nn.Linear(1, 2)
+            # AdamW moves it too little to change its sign, so it starts as a higher energy meaning ID.
+            self.decision.weight.data, self.decision.bias.data = torch.tensor([[-0.5], [0.5]]), torch.zeros(2)
         elif self.method == "aplgos":
             self.project = nn.Linear(width, text_width)
             self.decision_bias = nn.Parameter(torch.zeros(()))
             self.register_buffer("class_prompts", torch.zeros(n_classes, text_width))
             self.register_buffer("virtual_prompts", torch.zeros(n_classes * outliers, text_width))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        if f"{prefix}virtual_prompts" in state:  # one draw in training and in 0.1, and many once finished
+            self.virtual_prompts.resize_(state[f"{prefix}virtual_prompts"].shape)
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def similarity(self, features: Tensor, prompts: Tensor) -> Tensor:
         """S of Algorithm 1: [regions, prompts]."""
@@ -69,7 +78,7 @@ class OodDetector(nn.Module):
         known, unknown = (
             self.similarity(features, prompts).logsumexp(dim=1) for prompts in (self.class_prompts, virtual_prompts)
         )
-        return known - unknown
+        return known - unknown + math.log(len(virtual_prompts) / (self.n_classes * self.outliers))  # a mean over draws
 
     def decide(self, features: Tensor, virtual_prompts: Tensor) -> Tensor:
         """The decision module: log odds that each region is ID.
@@ -114,17 +123,33 @@ class Objective(nn.Module):
             self.phase.fill_(2 if self.prompts else 3)
         elif self.phase == 2 and self.prompt_queues.seen[0] >= self.settings.prompt_steps:
             self.phase.fill_(3)
+        self.waiting: list[tuple[Tensor, Tensor]] = []
+        if self.phase == 3:
+            self.virtual = self.virtual_regions()
+        if self.phase == 3 and self.prompts and not self.detector.class_prompts.any():
+            # Its first step centres the decision on what phase II has learned.
+            self.detector.class_prompts.copy_(self.prompt_queues.vectors.mean(dim=1))
+            energy = self.detector.boxes.class_logits(self.virtual).logsumexp(dim=1).mean()
+            self.detector.decision_bias.data -= processes.from_first(energy.detach())
 
     def forward(self, photos: list[Tensor], targets: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+        """One micro-batch of the step that advance() began."""
         terms, regions = self.detector.boxes.losses(photos, list(targets))
-        lengths = processes.gather(len(regions.labels))
-        rows = torch.cat([regions.features.detach(), regions.boxes], dim=1)
-        self.region_queues.push(processes.gather_rows(rows, lengths), processes.gather_rows(regions.labels, lengths))
+        self.waiting.append((torch.cat([regions.features.detach(), regions.boxes], dim=1), regions.labels))
         if self.phase == 2:
             terms |= self.align_known(regions)
         elif self.phase == 3:
             terms |= self.align_unknown(regions) if self.prompts else self.vos(regions)
         return terms
+
+    def end_step(self) -> None:
+        """Queue what the step made, alike in every process."""
+        rows, labels = map(torch.cat, zip(*self.waiting, strict=True))
+        lengths = processes.gather(len(labels))
+        self.region_queues.push(processes.gather_rows(rows, lengths), processes.gather_rows(labels, lengths))
+        if self.phase == 2:  # a copy, as from_first() writes in place
+            prompts = processes.from_first(self.newest_prompts.clone())
+            self.prompt_queues.push(prompts, torch.arange(len(prompts), device=prompts.device))
 
     def align_known(self, regions: Regions) -> dict[str, Tensor]:
         """Phase II: one prompt for a queued region of each class; the batch's regions learn to pick their class's."""
@@ -133,7 +158,7 @@ class Objective(nn.Module):
         classes = torch.arange(len(queued), device=queued.device)
         drawn = queued[classes, torch.randint_like(classes, queued.shape[1])]
         prompts, location = self.prompts(drawn[:, :-4], drawn[:, -4:])
-        self.prompt_queues.push(processes.from_first(prompts.detach()), classes)
+        self.newest_prompts = prompts.detach()
         logits = self.detector.similarity(regions.features, prompts)
         alignment = mean(F.cross_entropy(logits, regions.labels, reduction="none"))
         return {"align_id": self.settings.align_weight * alignment, "loc_id": self.settings.location_weight * location}
@@ -142,18 +167,20 @@ class Objective(nn.Module):
         gaussians = fit_gaussians(self.region_queues.vectors[:, :, :-4], self.settings.ridge)
         return draw_tails(*gaussians, self.settings.draws, self.detector.outliers).flatten(0, 1)
 
+    def virtual_prompts(self, times: int = 1) -> Tensor:
+        noise = self.settings.noise_weight * self.noise
+        means, covariance = fit_gaussians(self.prompt_queues.vectors, self.settings.ridge, noise)
+        return draw_tails(means.repeat(times, 1), covariance, self.settings.draws, self.detector.outliers).flatten(0, 1)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """The stored score takes the mean over many draws, so that it hangs on no single one."""
+        if self.prompts:
+            self.detector.virtual_prompts = self.virtual_prompts(FINAL_DRAWS)
+
     def align_unknown(self, regions: Regions) -> dict[str, Tensor]:
         """Phase III: virtual regions learn to pick the virtual prompts, and the decision module to tell them apart."""
-        settings, detector, virtual = self.settings, self.detector, self.virtual_regions()
-        means, covariance = fit_gaussians(
-            self.prompt_queues.vectors, settings.ridge, settings.noise_weight * self.noise
-        )
-        prompts = draw_tails(means, covariance, settings.draws, detector.outliers).flatten(0, 1)
-        if not detector.class_prompts.any():  # the first step: centre the decision on what phase II has learned
-            energy = detector.boxes.class_logits(virtual).logsumexp(dim=1).mean()
-            detector.decision_bias.data -= processes.from_first(energy.detach())
-        detector.class_prompts.copy_(means)
-        detector.virtual_prompts.copy_(prompts.detach())
+        settings, detector, virtual, prompts = self.settings, self.detector, self.virtual, self.virtual_prompts()
         alignment = mean(F.softplus(detector.alignment_margin(virtual, prompts)))  # cross-entropy for the background
         decision = mean(F.softplus(-detector.decide(regions.features, prompts)))
         decision = decision + mean(F.softplus(detector.decide(virtual, prompts)))
@@ -163,7 +190,7 @@ class Objective(nn.Module):
         }
 
     def vos(self, regions: Regions) -> dict[str, Tensor]:
-        logits = self.detector.boxes.class_logits(torch.cat([regions.features, self.virtual_regions()]))
+        logits = self.detector.boxes.class_logits(torch.cat([regions.features, self.virtual]))
         energy = (logits + self.detector.energy_weights.clamp(min=1e-12).log()).logsumexp(dim=1, keepdim=True)
         is_real = torch.arange(len(energy), device=energy.device) < len(regions.features)
         return {

@@ -3,9 +3,11 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FasterRCNN, FastRCNNPredictor, TwoMLPHead
@@ -18,16 +20,28 @@ from apt_ood.clip.weights import read_tensors
 from apt_ood.errors import InputError
 
 MIN_SCORE, NMS_IOU, MAX_BOXES = 0.05, 0.5, 100
+IMAGENET = torch.tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD])
 
 
 class Pyramid(nn.Module):
+    pixels: Tensor  # [2, 3]: the trunk's own mean and deviation
+
     def __init__(self, name: str, weights: str, width: int) -> None:
         super().__init__()
         self.body = timm_trunk(name, weights)
         self.fpn = FeaturePyramidNetwork(self.body.feature_info.channels(), width, LastLevelMaxPool())  # type: ignore[union-attr, operator]
         self.out_channels = width
+        config: Any = self.body.pretrained_cfg
+        self.register_buffer("pixels", torch.tensor([config["mean"], config["std"]]))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        state.setdefault(f"{prefix}pixels", IMAGENET.clone())  # as every trunk had in 0.1
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
+        """torchvision has normalised `images` with ImageNet's statistics, and padded them."""
+        (mean, std), (own_mean, own_std) = IMAGENET.to(images.device)[..., None, None], self.pixels[..., None, None]
+        images = torch.addcmul((mean - own_mean) / own_std, images, std / own_std)
         maps = self.body(images.contiguous(memory_format=torch.channels_last))
         return self.fpn(OrderedDict((str(level), each) for level, each in enumerate(maps)))
 
@@ -46,11 +60,13 @@ def timm_trunk(name: str, weights: str) -> nn.Module:
         raise
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         raise InputError(f"no weights for {name} from {weights} ({error!r:.100}). See --trunk-weights.") from None
-    first_stage = trunk.feature_info.module_name(0)  # type: ignore[union-attr, operator]
-    for stage_name, stage in trunk.named_children():
-        stage.requires_grad_(False)
-        if stage_name == first_stage:
-            break
+    # Trunks name their parts in many ways, so the first stage is whatever the first map depends on.
+    parameters = list(trunk.parameters())
+    with torch.enable_grad():
+        first_map = trunk.eval()(torch.zeros(1, 3, 64, 64))[0]
+        gradients = torch.autograd.grad(first_map.sum(), parameters, allow_unused=True)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.requires_grad_(gradient is None)
     for module in trunk.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.requires_grad_(False)
@@ -76,6 +92,11 @@ class Shape:
     head_width: int
     proposals: int
     rois: int
+
+
+def mixes_precision(device: torch.device) -> bool:
+    """Whether the trunk and the pyramid train in bfloat16, which needs no loss scaling."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 class BoxDetector(FasterRCNN):
@@ -108,7 +129,9 @@ class BoxDetector(FasterRCNN):
     def losses(self, photos: list[Tensor], targets: list[dict[str, Tensor]]) -> tuple[dict[str, Tensor], Regions]:
         """L_cls and L_reg, each with the proposal network's part. Targets count their labels from 1."""
         images, targets = self.transform(photos, targets)
-        maps, heads = self.backbone(images.tensors), self.roi_heads
+        with torch.autocast(images.tensors.device.type, torch.bfloat16, mixes_precision(images.tensors.device)):
+            maps = self.backbone(images.tensors)
+        maps, heads = {level: each.float() for level, each in maps.items()}, self.roi_heads  # box corners need 32 bits
         proposals, rpn = self.rpn(images, maps, targets)
         proposals, _, labels, offsets = heads.select_training_samples(proposals, targets)
         features = heads.box_head(heads.box_roi_pool(maps, proposals, images.image_sizes))

@@ -1,4 +1,4 @@
-"""mAP from pycocotools, and the probability threshold with which VOS picks the boxes to be judged."""
+"""mAP from pycocotools, the probability with which VOS picks the boxes to be judged, and unknowns let through."""
 
 import contextlib
 import io
@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from torchvision.ops import box_iou
 
-from apt_ood.objects.annotations import Scene
+from apt_ood.data.lists import comparable
+from apt_ood.objects.sets.scenes import Scene, indices_by_name
 
 Boxes = dict[str, np.ndarray]  # one photo's detections: box, label, probability, top_probability, score
 
@@ -51,3 +54,13 @@ def detection_quality(scenes: Sequence[Scene], detections: Sequence[Boxes], clas
     threshold = round(float(best.mean()), 4) if len(best) else 0.0
     mean_ap, mean_ap50 = (100 * evaluation.stats[:2]).tolist()
     return {"map": mean_ap, "map50": mean_ap50, "box_threshold": threshold}
+
+
+def unknown_accepted(scenes: Sequence[Scene], judged: Sequence[Boxes], classes: Sequence[str]) -> float | None:
+    """The percentage of annotated objects of other classes that get a known box, at an IoU of 0.5."""
+    known, hits = indices_by_name(classes), []
+    for scene, boxes in zip(scenes, judged, strict=True):
+        objects = zip(scene.boxes, scene.names, scene.crowds, strict=True)
+        unknown = torch.tensor([box for box, name, crowd in objects if not crowd and comparable(name) not in known])
+        hits += (box_iou(unknown.view(-1, 4), torch.tensor(boxes["box"][boxes["known"]])) >= 0.5).any(dim=1).tolist()
+    return 100 * float(np.mean(hits)) if hits else None

@@ -168,12 +168,13 @@ def regions(columns: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], path
 
 
 def boxes(pictures: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]], classes: Sequence[str], path: Path) -> None:
-    """Each photo with its detections: green with their class if `known`, else red."""
-    figure, axes = panels(len(pictures))
+    """Each photo with its detections: green with their class, or red if not `known`."""
+    figure, axes = panels(len(pictures), size=(3.8, 3.0) if pictures[1:] else (8, 6))
     for axis, (pixels, found) in zip(axes, pictures, strict=True):
         axis.imshow(pixels)
         axis.axis("off")
-        for (left, top, right, bottom), label, known in zip(found["box"], found["label"], found["known"], strict=True):
+        verdicts = found.get("known", np.ones(len(found["box"])))
+        for (left, top, right, bottom), label, known in zip(found["box"], found["label"], verdicts, strict=True):
             colour, name = ("limegreen", classes[label]) if known else ("red", "unknown")
             axis.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, color=colour, linewidth=2))
             axis.text(left, top, name, va="top", fontsize="small", bbox={"color": colour, "pad": 1})

@@ -1,0 +1,1 @@
+"""Photos with boxes, as annotation tools export them."""
