@@ -62,7 +62,7 @@ def new_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("AdamW, with the rate cut tenfold after 2/3 and 8/9 of the steps").add_argument
     add("--steps", type=positive_int, default=18_000, help="in all")
     add("--batch-size", type=positive_int, default=16, help="photos in a step, over all processes")
-    add("--micro-batch", type=positive_int, default=2, help="photos in memory at once: 2.5 GB each at --size 800")
+    add("--micro-batch", type=positive_int, default=2, help="photos in memory at once: 1.3 GB each at --size 800")
     add("--lr", type=positive_float, default=2e-4, help="after the warm-up")
     add("--warmup-steps", type=positive_int, default=100, help="over which the rate rises")
     add("--weight-decay", type=weight, default=0.05, help="W of Eq. 1")

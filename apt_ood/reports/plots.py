@@ -23,6 +23,7 @@ font_manager.fontManager.addfont(
 )
 matplotlib.rcParams["font.family"] = ["DejaVu Sans", "Noto Sans CJK JP"]  # the second has Chinese and Korean too
 matplotlib.rcParams["text.parse_math"] = False  # a $ in a folder's name is a $
+matplotlib.rcParams["pdf.fonttype"] = 42  # publishers refuse Type 3 fonts
 COLUMNS = 4
 
 ScoresBySet = Mapping[str, np.ndarray]  # "id" and each OOD set

@@ -10,7 +10,7 @@ import numpy as np
 
 from apt_ood import files
 from apt_ood.errors import InputError
-from apt_ood.objects.sets.scenes import BoxSet, Scene, locate
+from apt_ood.objects.sets.scenes import BoxSet, Scene, class_name, locate
 
 MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
 
@@ -45,7 +45,7 @@ def read_coco(file: Path, folder: Path | None) -> BoxSet:
     places = [folder] if folder else [parent, parent / "images", parent / ".." / split, parent / "../images"]
     try:
         categories, items = contents.get("categories", []), contents.get("annotations", [])
-        names = {as_id(each["id"]): str(each["name"]).strip() for each in categories}
+        names = {as_id(each["id"]): class_name(each["name"]) for each in categories}
         for kind, entries in [("category", categories), ("image", contents["images"])]:
             if repeated := [key for key, count in Counter(as_id(each["id"]) for each in entries).items() if count > 1]:
                 raise InputError(f"{file} repeats the {kind} id {repeated[0]}. Give each {kind} its own.")

@@ -49,6 +49,12 @@ class BoxSet:
     categories: dict[str, str] = field(default_factory=dict)  # COCO's, by id
 
 
+def class_name(written: object) -> str:
+    if written is None or not (name := " ".join(str(written).split())):
+        raise ValueError("a class has no name")
+    return name
+
+
 def locate(written: str, folders: Sequence[Path]) -> str:
     """A path as a tool wrote it, perhaps on Windows and on another machine: its longest ending that is there."""
     if os.path.isfile(as_written := os.path.join(folders[0], written)):

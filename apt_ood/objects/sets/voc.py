@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 from apt_ood.data import folders
 from apt_ood.data.lists import comparable, is_photo, read_entries
 from apt_ood.errors import InputError, first_few
-from apt_ood.objects.sets.scenes import BoxSet, Scene, indices_by_name, locate
+from apt_ood.objects.sets.scenes import BoxSet, Scene, class_name, indices_by_name, locate
 
 VOC_CLASSES = (  # in VOS's order and words
     *("person", "bird", "cat", "cow", "dog", "horse", "sheep", "airplane", "bicycle", "boat", "bus", "car"),
@@ -45,9 +45,7 @@ def read_file(file: Path, folder: Path, stems: dict[str, list[str]]) -> Scene:
             edges = (item.findtext(f"bndbox/{edge}", "") for edge in ("xmin", "ymin", "xmax", "ymax"))
             left, top, right, bottom = map(float, edges)
             shift = right > left and bottom > top  # VOC counts from 1; an empty box must stay empty
-            if not (name := item.findtext("name", "").strip()):
-                raise ValueError("an object has no name")
-            scene.add(name, [left - shift, top - shift, right, bottom])
+            scene.add(class_name(item.findtext("name")), [left - shift, top - shift, right, bottom])
     except (ElementTree.ParseError, ValueError, LookupError) as error:  # LookupError: an unknown encoding
         raise InputError(f"{file} is not a sound VOC annotation ({error}). Mend or remove it.") from None
     return scene

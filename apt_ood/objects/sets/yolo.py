@@ -9,7 +9,7 @@ import yaml
 from apt_ood.data import folders, photos
 from apt_ood.data.lists import read_entries, read_lines
 from apt_ood.errors import InputError
-from apt_ood.objects.sets.scenes import BoxSet, Scene, locate
+from apt_ood.objects.sets.scenes import BoxSet, Scene, class_name, locate
 
 SPLITS = {"train": "train", "test": "val"}
 
@@ -39,8 +39,8 @@ def split_photos(file: Path, config: dict[str, Any], key: str) -> Iterator[str]:
 def label_file(photo: Path) -> Path:
     """Under labels in place of the last images, or else beside the photo."""
     parts = list(photo.absolute().with_suffix(".txt").parts)
-    if "images" in parts:
-        parts[-1 - parts[::-1].index("images")] = "labels"
+    if places := [at for at, part in enumerate(parts) if part.lower() == "images"]:
+        parts[places[-1]] = "labels"
     return Path(*parts) if Path(*parts).is_file() else photo.with_suffix(".txt")
 
 
@@ -72,7 +72,7 @@ def read_yolo(file: Path, source: Path, folder: Path | None, role: str) -> BoxSe
     try:
         config = yaml.load(file.read_bytes(), yaml.BaseLoader)  # all text, so that a class may be called no or 007
         listed = config["names"].items() if isinstance(config["names"], dict) else enumerate([*config["names"]])
-        names = dict(sorted((int(number), name.strip()) for number, name in listed))
+        names = dict(sorted((int(number), class_name(name)) for number, name in listed))
         if isinstance(config["names"], str):
             raise TypeError("names is not a list")
         if folder or not (source == file or source.resolve() == file.parent.resolve()):
@@ -80,5 +80,7 @@ def read_yolo(file: Path, source: Path, folder: Path | None, role: str) -> BoxSe
         else:
             paths = list(split_photos(file, config, SPLITS[role]))
     except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{file} is not YOLO's data.yaml, with names and splits ({error!r:.100}).") from None
+        raise InputError(
+            f"{file} is not YOLO's data.yaml, with names and splits ({' '.join(str(error).split()):.200})."
+        ) from None
     return BoxSet([read_labels(path, names) for path in paths], list(names.values()))
