@@ -242,8 +242,9 @@ def read_data(args: argparse.Namespace) -> tuple[list[Scene], list[str]]:
 
 def fit_on_crops(args: argparse.Namespace, scenes: list[Scene], classes: list[str]) -> None:
     """Boxes become photos, and train_apt.py does the rest. Its score needs no tuned prompt, so one epoch will do."""
-    if (args.output / runs.SETTINGS).exists():
-        raise runs.AnotherRun(f"{args.output} holds another run. Choose another --output.")
+    is_free = not any(args.output.glob("[!.]*")) or (args.output / "photos" / files.LEDGER).exists()
+    if not processes.gather(is_free)[0]:
+        raise InputError(f"--output {args.output} holds other files. Choose a new or empty folder.")
     drawn = [crops.draw_boxes(scenes, label, args.shots, args.seed) for label in range(len(classes))]
     flags: dict[str, Any] = processes.on_first(lambda: crops.write_crops(args.output / "photos", drawn, classes))
     flags |= {"output": args.output / "run", "seed": args.seed, "name": args.name, **cli.model_options(args)}

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import SMALL_DETECTOR, call, draw_photo, read_csv, read_json
+from helpers import SMALL_DETECTOR, call, draw_photo, read_csv, read_json, snapshot
 from PIL import Image
 
 import eval_aplgos
@@ -13,6 +13,7 @@ import predict
 import train_aplgos
 from apt_ood import Predictor
 from apt_ood.errors import InputError
+from apt_ood.files import LEDGER
 from apt_ood.objects import crops, verdicts
 from apt_ood.objects.box_metrics import unknown_accepted
 from apt_ood.objects.sets.scenes import Scene
@@ -114,3 +115,14 @@ def test_evaluation_sets_the_scores_side_by_side(folder, tmp_path):
     assert (own["n_id"], own["n_ood"], own["map"]) == (cropped["n_id"], cropped["n_ood"], cropped["map"])
     assert foreign["map50"] == pytest.approx(100) and foreign["unknown_accepted"] == pytest.approx(foreign["fpr95"])
     assert own["auroc"] != cropped["auroc"] and len(list(tmp_path.glob("*.png"))) == 6
+
+
+def test_crops_go_into_a_folder_of_their_own(folder, model, capsys):
+    fit = ["--train", folder / "data/train.json", *model, "--method=crops", "--shots=3", "--output"]
+    before = snapshot(folder)
+    call(train_aplgos, *fit, folder / "crops")
+    assert "already finished" in capsys.readouterr().out
+    for taken in ("data", "detector"):
+        with pytest.raises(InputError, match="holds other files"):
+            call(train_aplgos, *fit, folder / taken)
+    assert all(path.read_bytes() == data for path, data in before.items() if path.name != LEDGER)
