@@ -26,7 +26,7 @@ def new_parser() -> argparse.ArgumentParser:
     add("--classes", type=Path, metavar="FILE", help="one name a line (default: those of the annotations)")
     add("--output", type=Path, required=True, metavar="RUN", help="the run's folder")
     add("--method", choices=["aplgos", "vos", "plain", "crops"], default="aplgos", help="see docs/aplgos.md")
-    add("--shots", type=positive_int, default=32, help="crops: the most boxes of a class that are fitted on")
+    add("--shots", type=positive_int, default=16, help="crops: the most boxes of a class that are fitted on")
     add("--name", help="its row in tables, shared with its other seeds (default: made of its flags)")
     add("--seed", type=natural_int, default=1, help="of everything random")
 
@@ -246,11 +246,14 @@ def fit_on_crops(args: argparse.Namespace, scenes: list[Scene], classes: list[st
     if not processes.gather(is_free)[0]:
         raise InputError(f"--output {args.output} holds other files. Choose a new or empty folder.")
     drawn = [crops.draw_boxes(scenes, label, args.shots, args.seed) for label in range(len(classes))]
-    flags: dict[str, Any] = processes.on_first(lambda: crops.write_crops(args.output / "photos", drawn, classes))
-    flags |= {"output": args.output / "run", "seed": args.seed, "name": args.name, **cli.model_options(args)}
-    train_apt.train_run(**flags, method="coop", epochs=1)
+    for view in crops.VIEWS:
+        flags: dict[str, Any] = processes.on_first(
+            partial(crops.write_crops, args.output / "photos", view, drawn, classes)
+        )
+        flags |= {"output": args.output / view, "seed": args.seed, **cli.model_options(args)}
+        train_apt.train_run(**flags, method="coop", epochs=1)
     digests = sorted({photos.file_digest(path) for path, _ in chain(*drawn)})
-    run, annotations = runs.read_run(args.output / "run"), runs.digest([(each.boxes, each.names) for each in scenes])
+    run, annotations = runs.read_run(args.output / "close"), runs.digest([(each.boxes, each.names) for each in scenes])
     own = {"method": "crops", "name": args.name, "seed": args.seed, "shots": args.shots}  # what tells runs apart
     own |= {"train": annotations[: runs.SHORT], "backbone": run.backbone, "second_encoder": run.second_encoder}
     record = {"format": crops.FORMAT, "flags": own, "train_digests": digests}
@@ -307,7 +310,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if is_file:
         del defaults["trunk_weights"]
     origin = {"train": runs.digest({**identity, "flags": None})[: runs.SHORT]}
-    origin["code"] = runs.code_digest(Path(__file__), "objects/*.py")
+    origin["code"] = runs.code_digest(Path(__file__), "objects/**/*.py")
     identity |= {"code": origin["code"], "activation": clip and clip.activation, "backbone": clip.name if clip else ""}
     lists = {"train_photos.txt": [os.path.abspath(scene.path) for scene in scenes]}
     with runs.claim(args.output, identity, defaults, lists) as is_open:

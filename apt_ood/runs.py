@@ -29,7 +29,7 @@ LOCK = ".lock"
 ONLY_RECORDED = ("flags", "code", "precision", "backbone")  # of the settings; the flags are compared one by one
 SHORT = 8  # digits of a digest that people read
 PROMPT, DETECTOR = "prompt.pt", "detector.pt"  # a finished run has one of them
-CROPS = "crops.json"  # marks a detector of boxes' crops, whose run is the folder `run` beside it
+CROPS = "crops.json"  # marks a detector of boxes' crops, whose runs lie in folders beside it
 LIBRARIES = ("torch", "numpy", "pillow")
 
 Stateful = torch.nn.Module | torch.optim.Optimizer

@@ -39,10 +39,19 @@ def corners(row):
 
 
 def test_a_crop_is_sharp_in_its_box_alone_even_at_the_edge(tmp_path):
-    crop = np.asarray(crops.cut(Image.open(draw_photo(tmp_path / "a.png", size=(200, 200))), [-5, 20, 60, 140]), float)
+    crop = np.asarray(
+        crops.context_view(Image.open(draw_photo(tmp_path / "a.png", size=(200, 200))), [-5, 20, 60, 140]), float
+    )
     roughness = np.abs(np.diff(crop, axis=0)).mean(axis=(0, 2))
     sharp = np.flatnonzero(roughness > roughness.max() / 3)
     assert [sharp[0], sharp[-1]] == pytest.approx([112 - 224 * 30 / 144, 112 + 224 * 30 / 144], abs=2)
+
+
+def test_a_close_view_is_the_box_with_its_margin(tmp_path):
+    image = Image.open(draw_photo(tmp_path / "a.png", size=(200, 200)))
+    ours, theirs = crops.close_view(image, [20, 0, 60, 100]), image.crop((18, 0, 62, 105)).resize((224, 224))
+    assert np.array_equal(np.asarray(ours)[:-9, 12:-12], np.asarray(theirs)[:-9, 12:-12])
+    assert crops.close_view(image, [300, 300, 400, 400]).size == crops.context_view(image, [300, 300, 400, 400]).size
 
 
 def test_boxes_are_drawn_from_as_many_photos_as_there_are():
@@ -93,9 +102,15 @@ def test_any_detectors_boxes_are_judged_as_photos_are(folder, tmp_path):
     )
     rows = read_csv(tmp_path / "a.csv")
     assert len(rows) == len(read_json(folder / "unknown-boxes.json")) and all(row["known"] for row in rows)
-    results = Predictor(run / "run").predict([crops.cut(Image.open(row["path"]), corners(row)) for row in rows])
-    assert [float(row["score"]) for row in rows] == pytest.approx([each.score for each in results], abs=1e-2)
-    assert [row["prediction"] for row in rows] == [each.prediction for each in results]
+    close, context = (
+        Predictor(run / name).predict([view(Image.open(row["path"]), corners(row)) for row in rows])
+        for name, view in crops.VIEWS.items()
+    )
+    for row, one, other in zip(rows, close, context, strict=True):
+        assert float(row["score"]) == pytest.approx(one.score + other.score, abs=1e-2)
+        assert row["prediction"] == max(
+            one.probabilities, key=lambda name: one.probabilities[name] + other.probabilities[name]
+        )
 
     items = [{"image_id": "synthetic-0", "category_id": at, "bbox": [9, 9, 50, 50 + at], "score": 0.6} for at in (0, 1)]
     (tmp_path / "by_name.json").write_text(json.dumps([*items, items[0] | {"bbox": [70, 70, 9, 9], "score": 0.1}]))

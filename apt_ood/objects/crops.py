@@ -1,8 +1,8 @@
-"""A box as a photo of its own, so that the few-shot photo detector can be fitted on boxes and can judge them."""
+"""A box as two photos of its own, so that the few-shot photo detector can be fitted on boxes and can judge them."""
 
 import io
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,19 @@ from apt_ood.scoring.predictor import Predictor
 
 FORMAT = 1  # of crops.json
 SIDE, CONTEXT, BLUR = 224, 1.2, 8  # CONTEXT: a crop's side over the box's longer one. BLUR: in the crop's pixels.
+MARGIN = 0.05  # of the box, on each side of a close view
 GREY = (123, 117, 104)
-CROPS_AT_ONCE = 256
+PHOTOS_AT_ONCE = 16
 
 
-def cut(image: Image.Image, box: Sequence[float]) -> Image.Image:
+def close_view(image: Image.Image, box: Sequence[float]) -> Image.Image:
+    """The box, stretched to a square."""
+    margins = MARGIN * np.subtract(box[2:], box[:2])
+    left, top, right, bottom = np.clip([*(box[:2] - margins), *(box[2:] + margins)], 0, image.size * 2).tolist()
+    return image.resize((SIDE, SIDE), Image.Resampling.BICUBIC, (left, top, right, bottom))
+
+
+def context_view(image: Image.Image, box: Sequence[float]) -> Image.Image:
     """A square around the box. What lies outside it is blurred: the setting shows, but no neighbour does."""
     left, top, right, bottom = np.clip(box, 0, image.size * 2)
     side = max(2, round(CONTEXT * max(right - left, bottom - top)))
@@ -34,6 +42,9 @@ def cut(image: Image.Image, box: Sequence[float]) -> Image.Image:
     crop = sharp.filter(ImageFilter.GaussianBlur(BLUR))
     crop.paste(sharp.crop(inner), inner[:2])
     return crop
+
+
+VIEWS = {"close": close_view, "context": context_view}  # each has a run of train_apt.py, and their scores add up
 
 
 def draw_boxes(scenes: Sequence[Scene], label: int, shots: int, seed: int) -> list[tuple[str, list[float]]]:
@@ -50,20 +61,20 @@ def draw_boxes(scenes: Sequence[Scene], label: int, shots: int, seed: int) -> li
 
 
 def write_crops(
-    folder: Path, drawn: Sequence[Sequence[tuple[str, list[float]]]], classes: Sequence[str]
+    folder: Path, view: str, drawn: Sequence[Sequence[tuple[str, list[float]]]], classes: Sequence[str]
 ) -> dict[str, Path]:
     """Each class's boxes as photo files. Returns the flags with which train_apt.py reads them."""
     lines, labels = [], [f"{number:05}" for number in range(len(classes))]  # any text may be a class's name
     for label, boxes in zip(labels, drawn, strict=True):
         for path, box in boxes:
-            cut(photos.read(path), box).save(buffer := io.BytesIO(), "PNG")
+            VIEWS[view](photos.read(path), box).save(buffer := io.BytesIO(), "PNG")
             name = f"{label}-{photos.digest(buffer.getvalue()).hex()}.png"
             files.write_bytes(folder / name, buffer.getvalue())
             lines.append(f"{name}\t{label}")
-    files.write_lines(folder / "train.txt", lines)
+    files.write_lines(folder / f"{view}.txt", lines)
     quoted = ('"' + " ".join(name.split()).replace('"', '""') + '"' for name in classes)
     files.write_lines(folder / "names.txt", map("\t".join, zip(labels, quoted, strict=True)))
-    return {"train": folder / "train.txt", "classnames": folder / "names.txt"}
+    return {"train": folder / f"{view}.txt", "classnames": folder / "names.txt"}
 
 
 class CropJudge:
@@ -72,26 +83,25 @@ class CropJudge:
             raise InputError(f"{folder} has no {runs.CROPS}. Give the --output of train_aplgos.py --method crops.")
         record = runs.read_record(folder / runs.CROPS)
         self.train_digests, self.flags = record["train_digests"], record["flags"]
-        self.predictor = Predictor(folder / "run", **model)
-        self.classes = self.predictor.scorer.display_names
+        self.predictors = {view: Predictor(folder / view, **model) for view in VIEWS}
+        self.classes = self.predictors["close"].scorer.display_names
+        self.digest = runs.digest([each.prompt_digest for each in self.predictors.values()])
+
+    def judge(self, boxes: Sequence[tuple[Image.Image, Sequence[float]]]) -> list[tuple[float, int]]:
+        views = [each.predict([VIEWS[view](*box) for box in boxes]) for view, each in self.predictors.items()]
+        scores = np.array([[result.score for result in results] for results in views]).sum(axis=0)
+        shares = np.sum([[list(result.probabilities.values()) for result in results] for results in views], axis=0)
+        return list(zip(scores, shares.argmax(axis=1), strict=True))
 
     def __call__(self, scenes: Sequence[Scene], found: Sequence[Boxes]) -> list[Boxes]:
-        """The same boxes, with the crop's score and its label among `classes`."""
-
-        def chunks() -> Iterator[list[Image.Image]]:
-            chunk: list[Image.Image] = []
-            for scene, boxes in zip(scenes, found, strict=True):
-                if len(boxes["box"]):
-                    image = photos.read(scene.path)
-                    chunk += [cut(image, box) for box in boxes["box"]]
-                if len(chunk) >= CROPS_AT_ONCE:
-                    yield chunk
-                    chunk = []
-            yield chunk
-
-        judged = [(each.score, each.prediction) for chunk in chunks() for each in self.predictor.stream(chunk)]
-        scores = np.array([score for score, _ in judged], dtype=float)
-        labels = np.array([self.classes.index(str(name)) for _, name in judged], dtype=int)
-        ends = np.cumsum([len(boxes["box"]) for boxes in found])
-        parts = zip(found, np.split(scores, ends), np.split(labels, ends), strict=False)
-        return [boxes | {"score": score, "label": label} for boxes, score, label in parts]
+        """The same boxes, with their crops' score and label among `classes`."""
+        filled = [(scene, boxes["box"]) for scene, boxes in zip(scenes, found, strict=True) if len(boxes["box"])]
+        judged: list[tuple[float, int]] = []
+        for start in range(0, len(filled), PHOTOS_AT_ONCE):
+            images = [(photos.read(scene.path), boxes) for scene, boxes in filled[start : start + PHOTOS_AT_ONCE]]
+            judged += self.judge([(image, box) for image, boxes in images for box in boxes])
+        parts = np.split(np.reshape(judged, (-1, 2)), np.cumsum([len(boxes["box"]) for boxes in found]))
+        return [
+            boxes | {"score": part[:, 0], "label": part[:, 1].astype(int)}
+            for boxes, part in zip(found, parts, strict=False)
+        ]

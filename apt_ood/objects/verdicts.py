@@ -62,7 +62,7 @@ class BoxPredictor:
         # A threshold holds for one detector and one score.
         digests = [
             photos.file_digest(str(run / runs.DETECTOR)),
-            self.judge.predictor.prompt_digest if self.judge else "",
+            self.judge.digest if self.judge else "",
         ]
         self.key = runs.digest(digests)[:16]
         self.stored = runs.read_record(run / THRESHOLDS)["scores"] if (run / THRESHOLDS).exists() else {}
