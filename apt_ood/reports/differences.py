@@ -107,7 +107,9 @@ def intervals(
         by_seed = [ours - theirs] if is_paired else [ours, -theirs]
         difference = ours.mean(axis=0) - theirs.mean(axis=0)
         draws = difference[..., 1:] + sum(resample_seeds(each[..., 0], generator) for each in by_seed)
-        figures = np.stack([difference[..., 0], *np.percentile(draws, [2.5, 97.5], axis=-1)], axis=-1).tolist()
+        figures = np.stack(
+            [difference[..., 0], *np.percentile(draws.clip(-100, 100), [2.5, 97.5], axis=-1)], axis=-1
+        ).tolist()
         results.append(
             {name: dict(zip(METRICS, map(tuple, row), strict=True)) for name, row in zip(columns, figures, strict=True)}
         )
