@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from helpers import call, random_clip, save_clip
+from safetensors.torch import save_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -42,7 +43,7 @@ def test_every_row_is_measured(monkeypatch, capsys):
     monkeypatch.setattr(workloads, "REGION_WIDTH", 8)
     monkeypatch.setattr(workloads, "MATRIX_SHAPES", [(8, 8, 8)])
     monkeypatch.setattr(benchmark, "RUNTIMES", {"onnxruntime": "ONNX Runtime"})
-    monkeypatch.setattr(baselines, "CLIP", lambda *_: random_clip())
+    monkeypatch.setattr(baselines, "save_random_clip", lambda path: save_file(random_clip().state_dict(), path))
     call(
         benchmark,
         "--random-weights",

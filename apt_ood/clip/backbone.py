@@ -111,7 +111,7 @@ def load_backbone(
         read_configuration(config)  # refuses another architecture before its weights are downloaded
     path, chosen = weights_file(name, digest), pick_precision(precision, stored_precision, name, place)
     if name in HUB:
-        return build_backbone(name, path, place, chosen, activation or "quickgelu", OPENAI_PIXELS)
+        return build_backbone(name, path, place, chosen, activation or "quickgelu")
     name, path = name if name.startswith(HUB_PREFIX) else os.path.abspath(name), path.absolute()
     loaded = build_backbone(
         name, path, place, chosen, activation, pixels := read_configuration(path.with_name(CONFIG_FILE))[1]
@@ -127,7 +127,12 @@ def with_pixels(digest: str, pixels: PixelStatistics) -> str:
 
 @lru_cache(maxsize=1)  # a preset trains many runs in one process
 def build_backbone(
-    name: str, path: Path, device: torch.device, precision: Precision, activation: str | None, pixels: PixelStatistics
+    name: str,
+    path: Path,
+    device: torch.device,
+    precision: Precision,
+    activation: str | None,
+    pixels: PixelStatistics = OPENAI_PIXELS,
 ) -> Backbone:
     is_pinned = name in HUB and path.parent.name == HUB[name][1]
     digest = DIGESTS[name] if is_pinned else load_clip(path, torch.device("cpu"))[1]
