@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+import tomllib
 
 from helpers import ROOT
 
@@ -23,6 +24,11 @@ def test_imports_go_from_tools_to_the_root_to_the_package():
 
     assert len(SCRIPTS) <= 12 and "apt_ood" in imports("*.py") and "tools" not in imports("*.py")
     assert "torch" in imports("apt_ood/**/*.py") and not imports("apt_ood/**/*.py") & {*SCRIPTS, "tools"}
+
+
+def test_the_wheel_lists_every_script():
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    assert {f"{name}.py" for name in SCRIPTS} <= wheel["force-include"].keys()
 
 
 def test_importing_the_package_takes_no_other_name():
