@@ -76,9 +76,8 @@ class Method(Turn):
     prompt: type[PromptLearner] = PromptLearner
     # What that class takes beyond PromptLearner's arguments.
     prompt_options: Callable[[Namespace, Backbone], dict[str, Any]] = lambda args, backbone: {}
-    crops: Callable[[Namespace], int] = lambda args: (
-        1
-    )  # views of a photo in a step; 0: its centre view, with no regions
+    # Views of a photo in a step; 0: its centre view, with no regions.
+    crops: Callable[[Namespace], int] = lambda args: 1
     regions: bool = True  # False saves time and cache if the loss needs the global feature alone
     patches: bool = False  # whether the prompt maps the regions itself
     partial_batch: bool = False  # whether a last one is kept; a set smaller than one batch always is

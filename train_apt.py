@@ -128,10 +128,8 @@ def tune(
     args: argparse.Namespace, learner: PromptLearner, source: FeatureSource, schedule: Schedule, targets: Tensor
 ) -> None:
     method, device, scale = METHODS[args.method], source.backbone.device, source.backbone.logit_scale
-    optimizers, generator = (
-        [turn.optimizer(args, learner.parameters()) for turn in method.turns],
-        torch.Generator(device),
-    )
+    optimizers = [turn.optimizer(args, learner.parameters()) for turn in method.turns]
+    generator = torch.Generator(device)
     state: dict[str, runs.Stateful] = {f"optimizer{at or ''}": each for at, each in enumerate(optimizers)}
     if log := runs.resume(args.output, prompt=learner, **state):
         print(f"Resuming after epoch {len(log)}.")

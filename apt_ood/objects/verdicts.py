@@ -1,6 +1,5 @@
 """predict.py for boxes: those of a detector run or of a results file, under its own score or the crop score."""
 
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -80,10 +79,7 @@ class BoxPredictor:
 
     def calibrate(self, source: Path, accept: float) -> float:
         """On held-out photos with no unknown object. Their annotations, if any, also choose which boxes count."""
-        if not 0 < accept < 1:
-            raise InputError(f"--accept {accept} must lie between 0 and 1, such as 0.95.")
-        if not os.access(self.folder, os.W_OK):
-            raise InputError(f"{self.folder} is read-only, so it cannot store a threshold. Calibrate a copy of it.")
+        calibration.check_request(accept, self.folder)
         scenes = read_set([source], "test", annotated=has_annotations(source)).scenes
         label_scenes(scenes, self.run.get("classes", self.classes))
         trained = {*self.run.get("train_digests", ()), *(self.judge.train_digests if self.judge else ())}

@@ -1,11 +1,21 @@
 """The threshold between known and unknown, by the conformal rank of held-out ID scores."""
 
 import math
+import os
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 
 from apt_ood.errors import InputError
+
+
+def check_request(accept: float, folder: Path) -> None:
+    """Before the work: whether such a threshold can be had, and stored in this run."""
+    if not 0 < accept < 1:
+        raise InputError(f"--accept {accept} must lie between 0 and 1, such as 0.95.")
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"{folder} is read-only, so it cannot store a threshold. Calibrate a copy of it.")
 
 
 def photos_needed(accept: float) -> int:

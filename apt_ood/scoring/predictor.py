@@ -157,10 +157,7 @@ class Predictor:
 
         With `cross_fit`, the training photos count too, each scored as if it were left out. That is approximate.
         """
-        if not 0 < accept < 1:
-            raise InputError(f"--accept {accept} must lie between 0 and 1, such as 0.95.")
-        if not os.access(self.folder, os.W_OK):
-            raise InputError(f"{self.folder} is read-only, so it cannot store a threshold. Calibrate a copy of it.")
+        calibration.check_request(accept, self.folder)
         if cross_fit and self.score != next(iter(self.run.open_set), None):
             raise InputError("only the default open-set score can be cross-fitted. Add held-out photos.")
         vouched = self._held_out(paths)
